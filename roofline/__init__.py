@@ -1,0 +1,1 @@
+"""Models, layouts, clusters and the prices of a training step. NumPy only: nothing here imports JAX."""

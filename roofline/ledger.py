@@ -1,0 +1,148 @@
+"""What one GPU does in one step. Formulas and HLO both fill it, and it knows no hardware."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from roofline.groups import Groups
+from roofline.units import Amount
+
+Phase = Literal["forward", "recompute", "backward", "optimizer"]
+
+# Where in the step the work lies, which decides what a pipeline does to it and what it can hide behind.
+#   layers       repeats for each microbatch; a program that is not ours is all `layers`
+#   embed, head  likewise, but on a pipeline's first and last stage
+#   step         once a step, outside the microbatches: the first gather, the last reduction, the optimizer
+Part = Literal["layers", "embed", "head", "step"]
+
+#   blocking  the next kernel needs its result
+#   async     independent of the kernels around it: a gather of weights, a reduction of gradients, a ring's hop
+#   tiled     cut into pieces that alternate with the matmul that it feeds (`tp_overlap`)
+Overlap = Literal["blocking", "async", "tiled"]
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """Waste that shows in the program's structure. Priced on a cluster, it becomes a finding."""
+
+    kind: str
+    detail: str
+    wasted: float = 1.0  # the share of the work that the remedy would remove
+    axes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    name: str
+    bytes: Amount  # in one run
+    count: Amount = 1  # runs a step
+    phase: Phase = "forward"
+    part: Part = "layers"
+    where: str = ""  # file:line
+    scope: str = ""  # JAX's name stack
+    # In a scheduled module, collectives and the kernels that run while they are in flight share a number above 0.
+    region: int = 0
+    suspect: Suspect | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel(Work):
+    """One GPU kernel. `bytes` is its HBM traffic, reads and writes together."""
+
+    kind: Literal["matmul", "attention", "other"] = "other"
+    flops: Amount = 0
+    dtype: str = "bf16"  # of its operands, by XLA's name
+    # A matmul's (batch, m, n, k); fused attention's (batch × heads, queries, keys, head width).
+    shape: tuple[Amount, Amount, Amount, Amount] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collective(Work):
+    """`bytes` is the full buffer: all-gather output, reduce-scatter input, what one GPU hands to an all-to-all."""
+
+    kind: str  # all-gather, reduce-scatter, all-reduce, all-to-all, collective-permute or collective-broadcast
+    dtype: str = "bf16"
+    groups: Groups  # for a permute, the sets of GPUs that its pairs connect
+    axes: tuple[str, ...] = ()
+    overlap: Overlap = "blocking"
+
+    @property
+    def sent_bytes(self) -> Amount:
+        """What one GPU sends in one run."""
+        size = self.groups.size
+        if self.kind in ("collective-permute", "collective-broadcast"):
+            return self.bytes * (size > 1)
+        return self.bytes * (size - 1) / size * (2 if self.kind == "all-reduce" else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer(Work):
+    """A copy between the GPU and host memory, in one direction."""
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """Work that cannot be counted, which makes the totals lower bounds."""
+
+    kind: Literal["kernel", "loop"]
+    name: str
+    where: str = ""
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """An argument that every GPU along `axes` holds in full."""
+
+    name: str
+    bytes: float
+    axes: tuple[str, ...]
+    where: str = ""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """How the microbatches pass through the layers. Without pipeline parallelism there is one stage.
+
+    Under `gpipe` the ledger is the SPMD program, whose counts include the bubble. Under the other schedules it is the
+    mean stage's useful work, and the pricer adds the bubble and the wait for the slowest stage.
+    """
+
+    layers: int = 1
+    microbatches: Amount = 1
+    stages: Amount = 1
+    virtual: Amount = 1
+    schedule: str = "1f1b"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ledger:
+    source: Literal["formula", "host", "cuda", "file"]
+    mesh: dict[str, Amount]  # axis sizes, outermost first; they multiply to the GPU count
+    kernels: tuple[Kernel, ...] = ()
+    collectives: tuple[Collective, ...] = ()
+    transfers: tuple[Transfer, ...] = ()
+    # Bytes held at the peak, by part. The built-in step has weights, optimizer, gradients, activations and workspace.
+    memory: dict[str, Amount] = field(default_factory=dict)
+    host_bytes: Amount = 0
+    pipeline: Pipeline = Pipeline()
+    scheduled: bool = False  # overlap follows the compiler's own schedule (`Work.region`), not `Collective.overlap`
+    unknown: tuple[Unknown, ...] = ()
+    replicated: tuple[Replicated, ...] = ()
+    notes: tuple[str, ...] = ()  # what a reader of the numbers has to know
+
+    def flops(self, kind: str) -> Amount:
+        return sum(kernel.flops * kernel.count for kernel in self.kernels if kernel.kind == kind)
+
+    @property
+    def hbm_bytes(self) -> Amount:
+        return sum(kernel.bytes * kernel.count for kernel in self.kernels)
+
+    @property
+    def memory_bytes(self) -> Amount:
+        return sum(self.memory.values())
+
+    def sent_bytes(self) -> dict[tuple[str, ...], Amount]:
+        """Bytes that one GPU sends in a step, by the mesh axes that they travel along."""
+        sent: dict[tuple[str, ...], Amount] = {}
+        for collective in self.collectives:
+            sent[collective.axes] = sent.get(collective.axes, 0) + collective.sent_bytes * collective.count
+        return sent

@@ -1,0 +1,87 @@
+"""From what a user names to a `Model`."""
+
+import json
+import re
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from roofline.errors import InputError, unknown
+from roofline.files import DATA, read_text
+from roofline.models.huggingface import download_config, from_config
+from roofline.models.shape import Model
+from roofline.settings import split_settings
+from roofline.units import parse_count, parse_switch
+
+PRESETS: dict[str, dict[str, Any]] = tomllib.loads((DATA / "models.toml").read_text(encoding="utf-8"))
+MAX_CONFIG_BYTES = 4_000_000
+_TYPES = {field.name: field.type for field in fields(Model)}
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def load_model(spec: str) -> Model:
+    """Reads a preset, a `config.json`, its folder or a Hugging Face id, then any `,key=value` overrides.
+
+    Overrides alone, as in `layers=2,d_model=64,heads=4,d_ff=256,vocab=512`, describe a model of their own.
+    """
+    first = None if _exists(spec) else re.search(r"(?:^|,)\s*\w+\s*=", spec)
+    source, settings = (spec[: first.start()], spec[first.start() :]) if first else (spec, "")
+    overrides = {key: _typed(key, value) for key, value in split_settings(settings, "--model").items()}
+    dimensions = _dimensions(source.strip()) if source.strip() else {}
+    if dimensions and overrides:
+        dimensions["name"] += " (modified)"
+        if "layers" in overrides:
+            local = dimensions.get("window_layers", 0) / dimensions["layers"]
+            dimensions["window_layers"] = round(local * overrides["layers"])
+    return build_model(dimensions | overrides)
+
+
+def build_model(dimensions: dict[str, Any]) -> Model:
+    """Fills in the dimensions that follow from the others."""
+    needed = ["layers", "d_model", "heads", "vocab", *([] if dimensions.get("experts") else ["d_ff"])]
+    if missing := [key for key in needed if key not in dimensions]:
+        raise InputError(f"The model lacks {', '.join(missing)}. Give each as key=value, or start from a preset.")
+    width, heads = dimensions["d_model"], max(dimensions["heads"], 1)
+    if "head_dim" not in dimensions and width % heads:
+        raise InputError(f"The model's {heads} heads do not divide d_model={width}. Give head_dim as well.")
+    implied = {"d_ff": 0, "kv_heads": heads, "head_dim": width // heads}
+    implied["window_layers"] = dimensions["layers"] if dimensions.get("window") else 0
+    return Model(**(implied | dimensions))
+
+
+def _typed(key: str, value: str) -> Any:
+    if key not in _TYPES:
+        raise unknown("model dimension", key, _TYPES)
+    if _TYPES[key] is int:
+        return parse_count(value, key, zero=True)
+    return parse_switch(value, key) if _TYPES[key] is bool else value
+
+
+def _exists(source: str) -> bool:
+    try:
+        return bool(source) and Path(source).expanduser().exists()
+    except (OSError, RuntimeError):
+        return False
+
+
+def _dimensions(source: str) -> dict[str, Any]:
+    if source.lower() in PRESETS:
+        return {"name": source.lower()} | PRESETS[source.lower()]
+    if _exists(source) or source.endswith(".json") or source.startswith(("/", ".", "~")):
+        path = Path(source).expanduser()
+        path = path / "config.json" if path.is_dir() else path
+        name = path.absolute().parent.name if path.name == "config.json" else path.stem
+    elif _HUB_ID.fullmatch(source):
+        path, name = download_config(source), source
+    else:
+        raise InputError(
+            f"{unknown('model', source, PRESETS)} Or give a config.json or a Hugging Face id (owner/name)."
+        )
+    try:
+        config = json.loads(read_text(path, limit_bytes=MAX_CONFIG_BYTES))
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Give the model's config.json.") from None
+    return {"name": name} | from_config(config, source)

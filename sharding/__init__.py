@@ -1,0 +1,1 @@
+"""The JAX side: the built-in training step, compiling without GPUs, and reading HLO."""
