@@ -1,0 +1,56 @@
+"""What goes into the compiler and what comes out, as plain values that can pass between processes."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from roofline.errors import InputError, unknown
+
+COMPILERS = ("host", "cuda")
+
+
+class CompileError(InputError):
+    """XLA refused the program, crashed or ran out of time. The message is one line."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """A function lowered for GPUs and not yet partitioned."""
+
+    stablehlo: bytes
+    mesh: dict[str, int]  # empty for one device
+    # For each argument and result, whether the compiler chooses its sharding.
+    free_arguments: tuple[bool, ...]
+    free_results: tuple[bool, ...]
+    shardy: bool = True
+    options: dict[str, Any] = field(default_factory=dict)  # the function's own `compiler_options`
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.mesh.values())
+
+
+class XlaMemory(NamedTuple):
+    """XLA's `memory_analysis()`, in bytes a device."""
+
+    arguments: int
+    outputs: int  # less those that reuse a donated argument
+    temporaries: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    text: str  # the HLO module that one device runs
+    log: str  # XLA's stderr
+    mesh: dict[str, int]
+    memory: XlaMemory | None = None  # from the GPU compiler only
+
+
+def check_compiler(compiler: str) -> None:
+    if compiler not in COMPILERS:
+        raise unknown("compiler", compiler, COMPILERS)
+
+
+def first_line(message: str) -> str:
+    line = message.strip().partition("\n")[0]
+    return line if len(line) <= 400 else line[:399] + "…"
