@@ -1,0 +1,101 @@
+"""Plain-JAX blockwise attention, marked by the scope `fused_attention[keep=0.5]`, as the fused kernel that GPUs run."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from sharding.hlo.costs import arithmetic, is_heavy
+from sharding.hlo.graph import COLLECTIVES, MOVES, Block, Op, Value, kernel_of
+from sharding.hlo.matmuls import Arithmetic
+
+_SCOPE = re.compile(r"fused_attention\[keep=(\d*\.?\d+(?:e-?\d{1,2})?)\.?\]")
+
+
+@lru_cache(maxsize=4096)
+def _keep(scope: str) -> float | None:
+    """The share of query-key pairs that the mask leaves; None outside the scope."""
+    match = _SCOPE.search(scope)
+    return float(match[1]) if match else None
+
+
+def fuse_attention(block: Block) -> None:
+    """Replaces each stretch of the scope that no collective or other work interrupts with one op."""
+    inside = {op for op in block.ops if _keep(op.scope) is not None and not _communicates(op)}
+    for op in block.ops:
+        for inner in op.blocks if op not in inside else ():
+            fuse_attention(inner)
+    if not inside:
+        return
+    users, results = block.users(), set(block.outputs)
+    replaced: dict[Op, Op | None] = {}
+    for members in _stretches(block, inside, users):
+        if heavy := [op for op in members if is_heavy(op)]:
+            own = set(members)
+            made = (value for op in members for value in op.outputs)
+            outputs = [value for value in made if value in results or not own.issuperset(users.get(value, ()))]
+            replaced.update(dict.fromkeys(members))
+            replaced[heavy[-1]] = kernel_of("attention", members, outputs, heavy[-1])
+    block.ops = [kept for op in block.ops if (kept := replaced.get(op, op))]
+
+
+def _communicates(op: Op) -> bool:
+    if op.opcode in COLLECTIVES or op.opcode in MOVES or op.opcode == "done":
+        return True
+    return any(_communicates(inner) for block in op.blocks for inner in block.ops)
+
+
+def _stretches(block: Block, inside: set[Op], users: dict[Value, list[Op]]) -> list[list[Op]]:
+    """Ops of the scope, by how often the data has left the scope, been sent or changed phase on its way to them."""
+    level: dict[Op, int] = {}
+    maker = {value: op for op in block.ops for value in op.outputs}
+    for op in block.ops:
+        sources = (maker[value] for value in op.inputs if value in maker)
+        level[op] = max(
+            (
+                level[source] + (source in inside and (op not in inside or source.phase != op.phase))
+                for source in sources
+            ),
+            default=0,
+        ) + (op.opcode in COLLECTIVES)
+    keys: dict[Op, tuple[int, str, float | None]] = {}
+    for op in reversed(block.ops):
+        if op in inside:
+            # Work that only prepares one stretch's operands belongs to it, however early it could run.
+            wanted = {keys.get(user) for value in op.outputs for user in users.get(value, ())}
+            later = wanted.pop() if len(wanted) == 1 and not is_heavy(op) else None
+            keys[op] = later or (level[op], op.phase, _keep(op.scope))
+    stretches: dict[tuple[int, str, float | None], list[Op]] = {}
+    for op in block.ops:
+        if op in inside:
+            stretches.setdefault(keys[op], []).append(op)
+    return list(stretches.values())
+
+
+def attention_arithmetic(op: Op) -> Arithmetic:
+    products = list(_products(op.inner, 1))
+    flops = sum(work.flops * runs for work, runs in products) * (_keep(op.scope) or 0)
+    if not products or not products[0][0].shape:
+        return Arithmetic("attention", flops, "bf16")
+    # The first product gives the scores, and the largest operand with its head width is the queries.
+    scores, runs = products[0]
+    width = min((work.shape[3] for work, _ in products if work.shape), default=1)
+    width = scores.shape[3] if scores.shape else width
+    arrays = [value.shape for value in op.inputs if len(value.shape.dims) > 1]
+    query = max(arrays, key=lambda shape: (shape.dims[-1] == width, shape.size), default=None)
+    if not query or not query.size:
+        return Arithmetic("attention", flops, scores.dtype)
+    queries = max(query.dims[:-1])
+    heads = max(query.size // (queries * width), 1)
+    keys = max(round(scores.flops * runs / (2 * heads * queries * width)), 1)
+    return Arithmetic("attention", flops, scores.dtype, (heads, queries, keys, width))
+
+
+def _products(ops: list[Op], runs: int) -> Iterator[tuple[Arithmetic, int]]:
+    for op in ops:
+        if op.opcode == "while":
+            yield from _products(op.blocks[1].ops, runs * (1 if op.trips is None else op.trips))
+        elif op.blocks:
+            branches = [list(_products(block.ops, runs)) for block in op.blocks]
+            yield from max(branches, key=lambda branch: sum(work.flops * count for work, count in branch))
+        elif is_heavy(op) and (work := arithmetic(op)):
+            yield work, runs

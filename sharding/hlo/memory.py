@@ -1,0 +1,220 @@
+"""Peak memory, from when each buffer is first written and last read."""
+
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from roofline.ledger import Phase
+from sharding.hlo.costs import updated_in_place
+from sharding.hlo.graph import ALIASES, Block, Op, Value
+from sharding.hlo.module import Instruction, Module
+from sharding.hlo.shapes import Shape
+from sharding.hlo.syntax import integers
+
+_ALIAS = re.compile(r"\{([\d, ]*)\}:\s*\((\d+),\s*\{([\d, ]*)\}")
+_DONOR = re.compile(r"\((\d+),\s*\{([\d, ]*)\}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Buffer:
+    """An array that is live at the peak."""
+
+    bytes: int
+    shape: Shape
+    part: Literal["arguments", "outputs", "temporaries"]
+    name: str  # an argument's path in its pytree; otherwise the instruction that writes it
+    scope: str = ""
+    phase: Phase = "forward"
+    where: str = ""
+    parameter: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class _Lifetime:
+    value: Value
+    maker: Op | None  # none for an argument
+    start: int
+    end: int
+    writable: bool = True
+
+
+class _Timeline:
+    """The whole program as one sequence, in which a loop's body stands once. Op t reads at 2t and writes at 2t + 1."""
+
+    def __init__(self) -> None:
+        self.lifetimes: list[_Lifetime] = []
+        self.home: dict[Value, _Lifetime] = {}
+        self.now = 0
+
+    def allocate(self, value: Value, maker: Op | None, start: int) -> _Lifetime:
+        self.home[value] = lifetime = _Lifetime(value, maker, start, self.now + 1)
+        self.lifetimes.append(lifetime)
+        return lifetime
+
+    def hold(self, values: list[Value], until: int) -> None:
+        for value in values:
+            if lifetime := self.home.get(value):
+                lifetime.end = max(lifetime.end, until)
+
+    def run(self, block: Block) -> None:
+        last_use = _last_uses(block)
+        for index, op in enumerate(block.ops):
+            self.now += 2
+            if op.opcode in ALIASES:
+                self.hold(op.inputs, self.now)
+                self.home.update(
+                    (new, self.home[old]) for old, new in zip(op.inputs, op.outputs, strict=False) if old in self.home
+                )
+            elif op.opcode == "while":
+                self._loop(op, {value for value in op.inputs if last_use[value] == index})
+            elif op.blocks:
+                self._branches(op)
+            else:
+                self._kernel(op, {value for value in op.inputs if last_use[value] == index})
+        self.hold(block.outputs, self.now + 1)
+
+    def _kernel(self, op: Op, dying: set[Value]) -> None:
+        """A result takes the place of an operand that it updates, or that is read for the last time in step with it."""
+        updated = updated_in_place(op)
+        in_step = op.opcode == "all-reduce" or (op.opcode == "fusion" and _is_elementwise(op))
+        spare = [value for value in op.inputs if value in dying and self._writable(value)] if in_step else []
+        replaced = set()
+        for value in op.outputs:
+            if value in updated and updated[value][0] in dying and self._writable(updated[value][0]):
+                self.home[value] = self.home[updated[value][0]]
+                continue
+            twin = next((old for old in spare if old not in replaced and _same_room(old, value)), None)
+            replaced.add(twin)
+            self.allocate(value, op, self.now + bool(twin)).writable = op.opcode != "constant"
+        self.hold([value for value in op.inputs if value in replaced], self.now)
+        self.hold([value for value in op.inputs if value not in replaced], self.now + 1)
+
+    def _writable(self, value: Value) -> bool:
+        return value in self.home and self.home[value].writable
+
+    def _loop(self, op: Op, dying: set[Value]) -> None:
+        """The state is updated in place. A start value that is needed again is copied first."""
+        body = op.blocks[1]
+        taken = set()
+        self.hold(op.inputs, self.now - 1)
+        for start, before, after in zip(op.inputs, body.inputs, body.outputs, strict=True):
+            lifetime = self.home.get(start)
+            if lifetime and (after is before or (start in dying and lifetime.writable and lifetime not in taken)):
+                self.home[before] = lifetime
+                taken.add(lifetime)
+            else:
+                self.allocate(before, lifetime.maker or op if lifetime else op, self.now)
+        self.run(body)
+        self.home.update(
+            (new, self.home[old]) for old, new in zip(body.outputs, op.outputs, strict=True) if old in self.home
+        )
+
+    def _branches(self, op: Op) -> None:
+        inputs = (value for block in op.blocks for value in block.inputs)
+        self.home.update(
+            (new, self.home[old]) for old, new in zip(op.inputs[1:], inputs, strict=True) if old in self.home
+        )
+        for block in op.blocks:
+            self.run(block)
+        self.now += 2
+        for value in op.outputs:
+            self.allocate(value, op, self.now)
+
+
+def _last_uses(block: Block) -> dict[Value, int]:
+    """The index of the last op that reads each value's buffer, under any of its names."""
+    original: dict[Value, Value] = {}
+    last: dict[Value, int] = {}
+    for index, op in enumerate(block.ops):
+        for value in op.inputs:
+            last[original.get(value, value)] = index
+        if op.opcode in ALIASES:
+            original.update((new, original.get(old, old)) for old, new in zip(op.inputs, op.outputs, strict=False))
+    last.update((original.get(value, value), len(block.ops)) for value in block.outputs)
+    return last | {value: last[first] for value, first in original.items()}
+
+
+def _is_elementwise(kernel: Op) -> bool:
+    return not any(op.opcode in ("transpose", "reverse", "gather", "dot", "custom-call") for op in kernel.inner)
+
+
+def _same_room(old: Value, new: Value) -> bool:
+    return old.shape.size == new.shape.size and old.shape.bytes == new.shape.bytes
+
+
+def peak_buffers(module: Module, entry: Block) -> tuple[tuple[Buffer, ...], int]:
+    """The buffers on the GPU when it holds the most, largest first; and the most that the host holds."""
+    owners = [parameter for parameter in module.entry.parameters for _ in parameter.shape.leaves]
+    arguments = dict(zip(entry.inputs, owners, strict=True))
+    donated = _donations(module, entry)
+    timeline = _Timeline()
+    for value in entry.inputs:
+        timeline.allocate(value, None, 0).writable = value in donated
+    timeline.run(entry)
+    timeline.hold(entry.inputs, timeline.now + 1)
+    reused = {timeline.home.get(output) for output in donated.values()}
+    lifetimes = [each for each in timeline.lifetimes if each.value in arguments or each not in reused]
+    outputs = {timeline.home.get(value) for value in entry.outputs}
+    on_gpu = _at_peak([each for each in lifetimes if not each.value.on_host], timeline.now + 2)
+    on_host = _at_peak([each for each in lifetimes if each.value.on_host], timeline.now + 2)
+    buffers = (_describe(each, module, arguments.get(each.value), each in outputs) for each in on_gpu)
+    return tuple(sorted(buffers, key=lambda buffer: -buffer.bytes)), sum(each.value.shape.bytes for each in on_host)
+
+
+def _at_peak(lifetimes: list[_Lifetime], length: int) -> list[_Lifetime]:
+    change = [0] * (length + 1)
+    for lifetime in lifetimes:
+        change[lifetime.start] += lifetime.value.shape.bytes
+        change[lifetime.end + 1] -= lifetime.value.shape.bytes
+    held = list(itertools.accumulate(change))
+    peak = held.index(max(held))
+    return [each for each in lifetimes if each.start <= peak <= each.end and each.value.shape.bytes]
+
+
+def _describe(lifetime: _Lifetime, module: Module, parameter: Instruction | None, is_output: bool) -> Buffer:
+    shape, op = lifetime.value.shape, lifetime.maker
+    if parameter:
+        name = parameter.op_name or parameter.name
+        return Buffer(bytes=shape.bytes, shape=shape, part="arguments", name=name, parameter=int(parameter.literal))
+    assert op
+    return Buffer(
+        bytes=shape.bytes,
+        shape=shape,
+        part="outputs" if is_output else "temporaries",
+        name=op.instruction.name,
+        scope=op.scope,
+        phase=op.phase,
+        where=module.where(op.source),
+    )
+
+
+def _donations(module: Module, entry: Block) -> dict[Value, Value]:
+    """Each donated argument, with the output that takes its buffer."""
+    parameters = module.entry.parameters
+    starts = [0, *itertools.accumulate(len(parameter.shape.leaves) for parameter in parameters)]
+
+    def argument(number: str, path: str) -> Value:
+        return entry.inputs[starts[int(number)] + _leaf_index(parameters[int(number)].shape, path)]
+
+    donated = {
+        argument(number, path): entry.outputs[_leaf_index(module.entry.root.shape, output)]
+        for output, number, path in _ALIAS.findall(module.attributes.get("input_output_alias", ""))
+    }
+    taken = set(donated.values())
+    free: dict[int, list[Value]] = {}
+    for output in reversed(entry.outputs):
+        if output not in taken:
+            free.setdefault(output.shape.bytes, []).append(output)
+    for number, path in _DONOR.findall(module.attributes.get("buffer_donor", "")):
+        donor = argument(number, path)
+        if free.get(donor.shape.bytes):
+            donated[donor] = free[donor.shape.bytes].pop()
+    return donated
+
+
+def _leaf_index(shape: Shape, path: str) -> int:
+    index = 0
+    for step in integers(path):
+        index, shape = index + shape.offsets[step], shape.elements[step]
+    return index

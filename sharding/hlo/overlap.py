@@ -1,0 +1,91 @@
+"""Which collectives run beside kernels: as scheduled, or as the dataflow would let a scheduler arrange them."""
+
+import itertools
+from collections.abc import Iterator
+
+from sharding.hlo.costs import is_heavy
+from sharding.hlo.graph import ALIASES, COLLECTIVES, Block, Op, Value, bindings, reachable
+from sharding.hlo.syntax import setting
+
+
+def assign_regions(block: Block, numbers: Iterator[int] | None = None, outer: int = 0) -> None:
+    """In a scheduled module, numbers each stretch during which some collective is in flight."""
+    numbers = numbers or itertools.count(1)
+    awaited = {value for op in block.ops if op.opcode == "done" for value in op.inputs[: len(op.outputs)]}
+    in_flight: set[Value] = set()
+    region = outer
+    for op in block.ops:
+        if op.opcode == "done":
+            in_flight.difference_update(op.inputs[: len(op.outputs)])
+            region = region if in_flight else outer
+        elif op.opcode not in COLLECTIVES:
+            op.region = region
+        elif not awaited.isdisjoint(op.outputs) and setting(op.instruction.attribute_text, "is_sync") != "true":
+            op.region = region = region if in_flight else next(numbers)
+            in_flight.update(awaited.intersection(op.outputs))
+        for inner in op.blocks:
+            assign_regions(inner, numbers, region)
+
+
+def hideable(entry: Block) -> set[Op]:
+    """The collectives that are off the activations' critical path, and have matmuls to run beside.
+
+    Off the path are those that no matmul feeds (gathers of weights), those that feed none (reductions of gradients) and
+    the hops of a ring. In a loop, the first two can also move beside the matmuls of a neighbouring iteration.
+    """
+    heavy = {op for op in entry.walk() if op.phase != "optimizer" and is_heavy(op)}
+    onward: dict[Value, list[Value]] = {}
+    back: dict[Value, list[Value]] = {}
+    for op in entry.walk():
+        for source, target in _flows(op):
+            onward.setdefault(source, []).append(target)
+            back.setdefault(target, []).append(source)
+    products = [op for op in heavy if not op.blocks]
+    fed = reachable([value for op in products for value in op.outputs], onward)
+    feeding = reachable([value for op in products for value in op.inputs], back)
+    repeated = {op.blocks[1] for op in heavy if op.opcode == "while" and op.trips != 1}
+    found = set()
+    for block in entry.nested():
+        for op, beside in _independent_work(block, heavy):
+            off_path = fed.isdisjoint(op.inputs) or feeding.isdisjoint(op.outputs)
+            if (off_path and block in repeated) or (beside and (off_path or op.opcode == "collective-permute")):
+                found.add(op)
+    return found
+
+
+def _flows(op: Op) -> Iterator[tuple[Value, Value]]:
+    if op.blocks:
+        return bindings(op)
+    if op.opcode in ALIASES or (op.opcode in COLLECTIVES and len(op.inputs) == len(op.outputs)):
+        return zip(op.inputs, op.outputs, strict=False)
+    if not op.outputs:
+        return iter(())
+    # Through the first output, so that the pairs stay linear in number.
+    first = op.outputs[0]
+    among = ((a, b) for other in op.outputs[1:] for a, b in ((first, other), (other, first)))
+    return itertools.chain(((value, first) for value in op.inputs), among)
+
+
+def _independent_work(block: Block, heavy: set[Op]) -> Iterator[tuple[Op, bool]]:
+    """Each collective, and whether some matmul of its block neither leads to it nor follows from it."""
+    collectives = [op for op in block.ops if op.opcode in COLLECTIVES]
+    if not collectives:
+        return
+    bit = {op: 1 << index for index, op in enumerate(op for op in block.ops if op in heavy)}
+    before: dict[Value, int] = {}
+    after: dict[Value, int] = {}
+    for op in block.ops:
+        before.update(dict.fromkeys(op.outputs, _union(before, op.inputs) | bit.get(op, 0)))
+    for op in reversed(block.ops):
+        later = _union(after, op.outputs) | bit.get(op, 0)
+        for value in op.inputs:
+            after[value] = after.get(value, 0) | later
+    for op in collectives:
+        yield op, (_union(before, op.inputs) | _union(after, op.outputs)).bit_count() < len(bit)
+
+
+def _union(sets: dict[Value, int], values: list[Value]) -> int:
+    union = 0
+    for value in values:
+        union |= sets.get(value, 0)
+    return union

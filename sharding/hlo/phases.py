@@ -1,0 +1,64 @@
+"""Which part of a training step each op belongs to, from JAX's name stacks."""
+
+import re
+from functools import lru_cache
+
+from roofline.ledger import Phase
+from sharding.hlo.graph import Block, Op, Value
+
+_OPTIMIZER = re.compile(r"(?:^|[/(])optimizer(?:[/)]|$)")
+
+
+def assign_phases(block: Block, enclosing: Op | None = None) -> None:
+    _name_the_nameless(block, enclosing.scope if enclosing else "")
+    after_backward: set[Value] = set()
+    for op in block.ops:
+        op.phase = _named_phase(op.scope) or _unnamed_phase(op, after_backward, enclosing)
+        for inner in op.blocks:
+            assign_phases(inner, op)
+        if op.phase in ("backward", "optimizer") or any(_has_backward(inner) for inner in op.blocks):
+            after_backward.update(op.outputs)
+
+
+@lru_cache(maxsize=4096)
+def _named_phase(scope: str) -> Phase | None:
+    if "rematted_computation" in scope:
+        return "recompute"
+    if "transpose(" in scope:
+        return "backward"
+    if _OPTIMIZER.search(scope):
+        return "optimizer"
+    return "forward" if "jvp(" in scope else None
+
+
+def _unnamed_phase(op: Op, after_backward: set[Value], enclosing: Op | None) -> Phase:
+    """What uses gradients outside of differentiation accumulates them, in a loop, or else applies them."""
+    if enclosing and enclosing.phase != "forward":
+        return enclosing.phase
+    if after_backward.isdisjoint(op.inputs):
+        return "forward"
+    return "backward" if enclosing else "optimizer"
+
+
+def _has_backward(block: Block) -> bool:
+    return any(op.phase == "backward" for op in block.walk())
+
+
+def _name_the_nameless(block: Block, enclosing: str) -> None:
+    """An op that the compiler made takes the name stack of what is inside it, its first user or its operand."""
+    wanted_by: dict[Value, str] = {}
+    for op in reversed(block.ops):
+        if not op.scope:
+            named = next((inner for inner in reversed(op.inner) if inner.scope), None)
+            if named:
+                op.scope, op.source = named.scope, named.source
+            else:
+                op.scope = next((wanted_by[value] for value in op.outputs if value in wanted_by), "")
+        if op.scope:
+            for value in op.inputs:
+                wanted_by[value] = op.scope
+    made_by: dict[Value, str] = {}
+    for op in block.ops:
+        op.scope = op.scope or next((made_by[value] for value in op.inputs if value in made_by), enclosing)
+        for value in op.outputs:
+            made_by[value] = op.scope

@@ -1,0 +1,125 @@
+"""What XLA's GPU compiler does to a partitioned program before it fuses it, as far as that changes the counts."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from roofline.groups import Strided
+from sharding.hlo.devices import first_of_group
+from sharding.hlo.graph import COLLECTIVES, Block, Op, Value
+from sharding.hlo.scalars import evaluate
+from sharding.hlo.topology import Topology
+
+_EFFECTS = frozenset({"send", "recv", "send-done", "recv-done", "infeed", "outfeed"})
+_NEVER_SHARED = _EFFECTS | {"while", "conditional", "fusion", "rng", "opt-barrier", "custom-call", "done"}
+
+
+def simplify(block: Block, topology: Topology) -> None:
+    for op in block.ops:
+        for inner in op.blocks:
+            simplify(inner, topology)
+    _share_repeated_work(block, topology)
+    drop_dead_code(block)
+    _fold_reduce_scatters(block, topology)
+
+
+def drop_dead_code(block: Block) -> None:
+    needed, kept = set(block.outputs), []
+    for op in reversed(block.ops):
+        if not needed.isdisjoint(op.outputs) or _has_effect(op):
+            needed.update(op.inputs)
+            kept.append(op)
+    block.ops = kept[::-1]
+
+
+def _has_effect(op: Op) -> bool:
+    if op.blocks:
+        return any(_has_effect(inner) for block in op.blocks for inner in block.ops)
+    return op.opcode in _EFFECTS or (op.opcode == "custom-call" and "side_effect=true" in op.instruction.attribute_text)
+
+
+def _share_repeated_work(block: Block, topology: Topology) -> None:
+    """Common subexpressions, and collectives in which every device is alone."""
+    first: dict[Hashable, Op] = {}
+    same: dict[Value, Value] = {}
+    kept = []
+    for op in block.ops:
+        op.inputs = [same.get(value, value) for value in op.inputs]
+        for inner in op.inner:
+            inner.inputs = [same.get(value, value) for value in inner.inputs]
+        if _changes_nothing(op, topology):
+            same.update(zip(op.outputs, op.inputs, strict=False))
+        elif op.opcode in _NEVER_SHARED or (earlier := first.setdefault(_identity(op, topology), op)) is op:
+            kept.append(op)
+        else:
+            same.update(zip(op.outputs, earlier.outputs, strict=True))
+    block.ops, block.outputs = kept, [same.get(value, value) for value in block.outputs]
+
+
+def _changes_nothing(op: Op, topology: Topology) -> bool:
+    if op.opcode in ("reshape", "convert"):
+        return op.inputs[0].shape == op.outputs[0].shape
+    return op.opcode in ("all-reduce", "all-gather", "reduce-scatter") and topology.groups(op.instruction).size == 1
+
+
+def _identity(op: Op, topology: Topology) -> Hashable:
+    instruction = op.instruction
+    details: Hashable = instruction.attribute_text
+    if op.opcode == "constant":
+        details = instruction.name if "..." in instruction.literal else instruction.literal
+    elif op.opcode in ("all-gather", "all-reduce", "reduce-scatter"):  # one group has many spellings
+        reducer = tuple(computation.root.opcode for computation in instruction.called)
+        details = (topology.groups(instruction), instruction.integers("dimensions"), reducer)
+    elif op.opcode in COLLECTIVES:
+        details = tuple(item for item in instruction.attributes.items() if item[0] != "channel_id")
+    return op.opcode, details, instruction.shape.dtype, instruction.shape.dims, *op.inputs
+
+
+def _fold_reduce_scatters(block: Block, topology: Topology) -> None:
+    """An all-reduce of which each device keeps only its own share is a reduce-scatter."""
+    reductions = [op for op in block.ops if op.opcode == "all-reduce" and len(op.outputs) == 1]
+    if not reductions:
+        return
+    users, results, folded = block.users(), set(block.outputs), set()
+    for reduction in reductions:
+        chain = [reduction]
+        while chain[-1].opcode in ("all-reduce", "reshape", "bitcast") and len(chain) < 4:
+            value = chain[-1].outputs[0]
+            if len(users.get(value, ())) != 1 or value in results or users[value][0].opcode == "all-reduce":
+                break
+            chain.append(users[value][0])
+        if chain[-1].opcode == "dynamic-slice" and _takes_own_share(chain[-1], reduction, topology):
+            reduction.opcode, reduction.outputs = "reduce-scatter", chain[-1].outputs
+            reduction.outputs[0].producer = reduction
+            folded.update(chain[1:])
+    block.ops = [op for op in block.ops if op not in folded]
+    drop_dead_code(block)
+
+
+def _takes_own_share(cut: Op, reduction: Op, topology: Topology) -> bool:
+    groups = topology.groups(reduction.instruction)
+    whole, share = cut.inputs[0].shape, cut.outputs[0].shape
+    if share.size * groups.size != whole.size:
+        return False
+    starts = [start for start, a, b in zip(cut.inputs[1:], whole.dims, share.dims, strict=True) if a != b]
+    if not all(_depends_on_device(start) for start in starts):
+        return False
+    ids = np.arange(topology.devices)
+    offsets = [evaluate(start, {}, ids) for start in starts]
+    if not isinstance(groups, Strided) or any(offset is None for offset in offsets):
+        return True  # a dump leaves out the tables of offsets; the sizes agree
+    places = np.zeros_like(ids)
+    for offset in offsets:
+        places = places * (int(np.max(offset)) + 1) + offset  # type: ignore[arg-type, operator]
+    return len(np.unique(places * len(ids) + first_of_group(groups, ids))) == len(ids)
+
+
+def _depends_on_device(value: Value) -> bool:
+    stack, seen = [value], set()
+    while stack and len(seen) < 64:
+        if (op := stack.pop().producer) and op not in seen:
+            if op.opcode in ("partition-id", "replica-id"):
+                return True
+            seen.add(op)
+            stack.extend(op.inputs)
+    return False
