@@ -8,7 +8,12 @@ from sharding.hlo.matmuls import Arithmetic, convolution, dot
 from sharding.hlo.syntax import integers
 
 ARITHMETIC = frozenset(
-    ["abs", "acos", "acosh", "add", "and", "asin", "asinh", "atan2", "atanh", "cbrt", "ceil", "clamp", "compare", "cosh", "cosine", "count-leading-zeros", "divide", "erf", "exponential", "exponential-minus-one", "floor", "is-finite", "log", "log-plus-one", "logistic", "maximum", "minimum", "multiply", "negate", "not", "or", "popcnt", "power", "remainder", "round-nearest-afz", "round-nearest-even", "rsqrt", "select", "shift-left", "shift-right-arithmetic", "shift-right-logical", "sign", "sine", "sinh", "sqrt", "subtract", "tan", "tanh", "xor", "map", "mulhi"]
+    {"add", "subtract", "multiply", "divide", "remainder", "negate", "abs", "sign", "maximum", "minimum", "clamp"}
+    | {"exponential", "exponential-minus-one", "log", "log-plus-one", "logistic", "erf", "power", "sqrt", "rsqrt"}
+    | {"cbrt", "sine", "cosine", "tan", "asin", "acos", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+    | {"ceil", "floor", "round-nearest-afz", "round-nearest-even", "is-finite", "compare", "select", "map", "mulhi"}
+    | {"and", "or", "xor", "not", "popcnt", "count-leading-zeros"}
+    | {"shift-left", "shift-right-arithmetic", "shift-right-logical"}
 )
 PRODUCTS = frozenset({"dot", "ragged-dot", "scaled-dot", "convolution"})
 NO_KERNEL = ALIASES | {

@@ -12,6 +12,7 @@ _MEMORY_BOUND = re.compile(
     r"TopK|__gpu\$TopK|ApproxTopK|__cub\$.*|xla\.gpu\.ext\.cub_sort.*|cu_threefry2x32\w*|__cudnn\$norm.*"
     r"|te_(?:\w*norm|\w*quantize|d?act_lu|scaled_\w*softmax|\w*transpose)\w*"
 )
+_ESTIMATE = re.compile(r"\bcost_estimate\w*+[^{}a-z]{0,20}+\{[^{}]*+")
 _ATTENTION_NAME = re.compile(r"splash|flash|attention|attn|mha", re.IGNORECASE)
 # Transformer Engine's NVTE_Mask_Type: causal and padded causal, aligned at the top left and at the bottom right.
 _TE_CAUSAL_MASKS = ("2", "3", "4", "5")
@@ -52,8 +53,8 @@ def _config(op: Op) -> str:
 
 
 def _declared(config: str, key: str) -> float | None:
-    start = config.rfind("cost_estimate")
-    value = setting(config[start:], key) if start >= 0 else None
+    estimate = _ESTIMATE.search(config)
+    value = setting(estimate[0], key) if estimate else None
     return float(value) if value and re.fullmatch(r"\d{1,30}(?:\.\d*)?(?:e\+?\d\d?)?", value) else None
 
 

@@ -1,5 +1,6 @@
 """Replica groups in all their spellings, and the mesh axes that they run along."""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -160,5 +161,5 @@ def infer_mesh(all_groups: list[Groups], devices: int) -> dict[str, int]:
                 if all(cut % other == 0 or other % cut == 0 for other in cuts):
                     cuts.add(cut)
     edges = sorted(cuts, reverse=True)
-    sizes = [outer // inner for outer, inner in zip(edges, edges[1:], strict=False)] or [1]
+    sizes = [outer // inner for outer, inner in itertools.pairwise(edges)] or [1]
     return {f"axis{index}": size for index, size in enumerate(sizes)}

@@ -59,7 +59,7 @@ def _main_module(folder: Path) -> tuple[Path, tuple[str, ...]]:
     for file in _text_files(folder):
         number = _MODULE_NUMBER.match(file.name)
         stages.setdefault((file.parent, number[0] if number else file.name), []).append(file)
-    best = [file for files in stages.values() if (file := _best_stage(files))]
+    best = list(filter(None, map(_best_stage, stages.values())))
     if not best:
         raise InputError(f"The folder {folder} holds no HLO text. {HOW_TO_DUMP}")
     # Initializing the weights can be a longer program than the step, when the step scans over its layers.

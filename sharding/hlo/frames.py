@@ -1,5 +1,6 @@
 """From an instruction's metadata to the line of the user's code that made it."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ _LIBRARY = re.compile(
     r"[/\\](?:site|dist)-packages[/\\](?!sharding[/\\](?:model|train))|^<frozen|[/\\]jax[/\\]_src[/\\]"
 )
 _FRAMEWORK = re.compile(r"[/\\](?:jax|jaxlib|flax|optax|chex|equinox|haiku|jaxtyping|transformer_engine)[/\\]")
+_TRACER = re.compile(r"[/\\]sharding[/\\]compiler[/\\]")  # frames from here outwards only asked for the trace
 _FRAME_ID = re.compile(r"stack_frame_id=(\d{1,18})")
 _SOURCE = re.compile(r'source_file="([^"]*+)"(?: source_line=(\d+))?')
 _FIELD = re.compile(r"(\w++)=(\d{1,18})")
@@ -61,7 +63,8 @@ class Frames:
 
 def _users_frame(stack: list[str]) -> str:
     """Code outside installed packages comes first; then an installed model, before the framework that it calls."""
-    ranked = sorted(stack, key=lambda place: (bool(_LIBRARY.search(place)), _is_framework(place)))
+    traced = itertools.takewhile(lambda place: not _TRACER.search(place), stack)
+    ranked = sorted(traced, key=lambda place: (bool(_LIBRARY.search(place)), _is_framework(place)))
     return ranked[0] if ranked else ""
 
 

@@ -28,6 +28,7 @@ _KINDS = {"ragged-all-to-all": "all-to-all", "send": "collective-permute"}
 class Reading:
     ledger: Ledger
     peak: tuple[Buffer, ...]  # what is live when memory peaks, largest first
+    trips: dict[str, int | None]  # of each loop, by its instruction's name; None when it is unknown
 
 
 def read_module(
@@ -65,7 +66,7 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Literal["host", "
         unknown=tuple(dict.fromkeys(tally.unknown)),
         notes=tuple(dict.fromkeys(tally.notes)),
     )
-    return Reading(ledger, peak)
+    return Reading(ledger, peak, {op.instruction.name: op.trips for op in entry.walk() if op.opcode == "while"})
 
 
 def _kernel_program(module: Module, topology: Topology) -> Block:

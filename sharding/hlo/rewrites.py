@@ -111,11 +111,12 @@ def _takes_own_share(cut: Op, reduction: Op, topology: Topology) -> bool:
     places = np.zeros_like(ids)
     for offset in offsets:
         places = places * (int(np.max(offset)) + 1) + offset  # type: ignore[arg-type, operator]
-    return len(np.unique(places * len(ids) + first_of_group(groups, ids))) == len(ids)
+    return len(set((places * len(ids) + first_of_group(groups, ids)).tolist())) == len(ids)
 
 
 def _depends_on_device(value: Value) -> bool:
-    stack, seen = [value], set()
+    stack = [value]
+    seen: set[Op] = set()
     while stack and len(seen) < 64:
         if (op := stack.pop().producer) and op not in seen:
             if op.opcode in ("partition-id", "replica-id"):

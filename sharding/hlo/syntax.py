@@ -52,6 +52,6 @@ def parse_attributes(text: str) -> Mapping[str, str]:
 
 
 def setting(config: str, key: str) -> str | None:
-    """One value from a backend config, at any depth: JSON, escaped JSON or an MLIR dictionary. A list keeps its `[]`."""
+    """A value at any depth of a backend config: JSON, escaped JSON or an MLIR dictionary. A list keeps its `[]`."""
     match = re.search(rf'\b{key}(?:\\22|[\\"])*+\s*+[:=]\s*+(?:\\22|[\\"])*+(\[[^\]]*+\]|[\w.+-]++)', config)
     return match[1] if match else None
