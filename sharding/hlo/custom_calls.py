@@ -60,7 +60,7 @@ def _declared(config: str, key: str) -> float | None:
 
 def _cudnn_attention(op: Op, config: str) -> Arithmetic:
     scores = setting(config.partition("intermediate_tensor_shape")[2], "dimensions") or ""
-    batch, heads, queries, keys = integers(scores.replace("\\22", ""))
+    batch, heads, queries, keys = integers(scores)
     query, value = op.inputs[0].shape, op.inputs[2].shape
     causal = "CAUSAL" in (setting(config, "mask_type") or "") or setting(config, "is_causal_mask") == "true"
     pairs = _pairs(queries, keys, causal, int(setting(config, "sliding_window_length") or 0))

@@ -32,7 +32,7 @@ class Members:
 
 def check_devices(count: int) -> int:
     if not 0 < count <= MAX_DEVICES:
-        raise InputError(f"The module names {count:.7g} devices. The limit is {MAX_DEVICES:,}: check the file.")
+        raise InputError(f"The module names {str(count)[:20]} devices. The limit is {MAX_DEVICES:,}: check the file.")
     return count
 
 

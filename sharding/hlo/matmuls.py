@@ -39,7 +39,7 @@ def dot(op: Op) -> Arithmetic:
 
 def gemm(op: Op) -> Arithmetic:
     """A cuBLAS or cuBLASLt call."""
-    config = op.instruction.attributes.get("backend_config", "").replace("\\22", '"')
+    config = op.instruction.attributes.get("backend_config", "")
     lhs, rhs = op.inputs[0].shape, op.inputs[1].shape
     contracting = setting(config, "lhs_contracting_dimensions")
     shape = _product_shape(

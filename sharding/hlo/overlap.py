@@ -67,25 +67,16 @@ def _flows(op: Op) -> Iterator[tuple[Value, Value]]:
 
 
 def _independent_work(block: Block, heavy: set[Op]) -> Iterator[tuple[Op, bool]]:
-    """Each collective, and whether some matmul of its block neither leads to it nor follows from it."""
-    collectives = [op for op in block.ops if op.opcode in COLLECTIVES]
-    if not collectives:
-        return
-    bit = {op: 1 << index for index, op in enumerate(op for op in block.ops if op in heavy)}
-    before: dict[Value, int] = {}
-    after: dict[Value, int] = {}
+    """Each collective, and whether a matmul stands between the last that it waits for and the first that needs it."""
+    rank = {op: index for index, op in enumerate(op for op in block.ops if op in heavy)}
+    last: dict[Value, int] = {}
+    first: dict[Value, int] = {}
     for op in block.ops:
-        before.update(dict.fromkeys(op.outputs, _union(before, op.inputs) | bit.get(op, 0)))
+        awaited = rank[op] if op in rank else max([last.get(value, -1) for value in op.inputs], default=-1)
+        last.update(dict.fromkeys(op.outputs, awaited))
     for op in reversed(block.ops):
-        later = _union(after, op.outputs) | bit.get(op, 0)
+        waiting = rank.get(op, min([first.get(value, len(rank)) for value in op.outputs], default=len(rank)))
         for value in op.inputs:
-            after[value] = after.get(value, 0) | later
-    for op in collectives:
-        yield op, (_union(before, op.inputs) | _union(after, op.outputs)).bit_count() < len(bit)
-
-
-def _union(sets: dict[Value, int], values: list[Value]) -> int:
-    union = 0
-    for value in values:
-        union |= sets.get(value, 0)
-    return union
+            first[value] = min(first.get(value, waiting), waiting)
+        if op.opcode in COLLECTIVES:
+            yield op, waiting - max([last.get(value, -1) for value in op.inputs], default=-1) > 1

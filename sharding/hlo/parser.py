@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from roofline.errors import InputError
 from roofline.units import show_bytes
+from sharding.hlo.collector import collector_paused
 from sharding.hlo.frames import TABLES, Frames
 from sharding.hlo.limits import MAX_INSTRUCTIONS, MAX_NESTING, MAX_TEXT_BYTES
 from sharding.hlo.module import Computation, Instruction, Module
@@ -41,7 +42,8 @@ def parse_module(text: str) -> Module:
         raise InputError(f"{_what_it_is(text)} {HOW_TO_DUMP}")
     parser = _Parser(text[header.end() :].split("\n"), text.count("\n", 0, header.end()) + 1)
     try:
-        return parser.module(header[1])
+        with collector_paused():
+            return parser.module(header[1])
     except EOFError as missing:
         raise InputError(f"The HLO module is truncated: {missing}. Give the whole file.") from None
     except ValueError as error:
@@ -101,8 +103,9 @@ class _Parser:
                 raise EOFError("it ends in the middle of a line")
             if _ASSIGNMENT.match(lines[self.position]):
                 raise ValueError("it is incomplete")
-            parts.append(_uncommented(lines[self.position]))
-            depth += open_brackets(parts[-1])
+            if line := _uncommented(lines[self.position]):
+                parts.append(line)
+                depth += open_brackets(line)
             self.position += 1
         return " ".join(parts)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from roofline.errors import InputError
 from roofline.ledger import Collective, Kernel, Ledger, Transfer, Unknown
 from sharding.hlo.attention import attention_arithmetic, fuse_attention
+from sharding.hlo.collector import collector_paused
 from sharding.hlo.costs import arithmetic, hbm_bytes, launches
 from sharding.hlo.fusion import fuse
 from sharding.hlo.graph import COLLECTIVES, Block, Op, in_dataflow_order
@@ -36,7 +37,8 @@ def read_module(
 ) -> Reading:
     """What one GPU does in one run of the module. `mesh` names its axes, outermost first."""
     try:
-        return _read(module, mesh, source)
+        with collector_paused():
+            return _read(module, mesh, source)
     except InputError:
         raise
     except (ValueError, LookupError, ArithmeticError, TypeError) as error:

@@ -53,5 +53,6 @@ def parse_attributes(text: str) -> Mapping[str, str]:
 
 def setting(config: str, key: str) -> str | None:
     """A value at any depth of a backend config: JSON, escaped JSON or an MLIR dictionary. A list keeps its `[]`."""
-    match = re.search(rf'\b{key}(?:\\22|[\\"])*+\s*+[:=]\s*+(?:\\22|[\\"])*+(\[[^\]]*+\]|[\w.+-]++)', config)
+    pattern = rf'\b{key}[\\"]*+\s*+[:=]\s*+[\\"]*+(\[[^\[\]]*+\]|[\w.+-]++)'
+    match = re.search(pattern, config.replace("\\22", '"'))  # MLIR's way to write a quote
     return match[1] if match else None
