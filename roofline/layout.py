@@ -19,7 +19,7 @@ CHOICES = {
     "cp_kind": ("ring", "all_gather", "all_to_all"),
     "offload": ("none", "optimizer", "activations", "optimizer+activations"),
 }
-MAX_GPUS = 2**20 - 1
+MAX_GPUS = 999_999
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -111,6 +111,7 @@ class Pipeline:
     stages: Amount = 1
     virtual: Amount = 1
     schedule: str = "1f1b"
+    head_layers: float = 0.0  # the head's cost in layers, if the last stage is given fewer to make up for it
 
 
 @dataclass(frozen=True, kw_only=True)

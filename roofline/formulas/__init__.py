@@ -1,0 +1,64 @@
+"""The ledger of the built-in step from formulas alone, for one layout or a grid of them."""
+
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from roofline.formulas.elementwise import elementwise
+from roofline.formulas.matmuls import matmuls
+from roofline.formulas.memory import memory
+from roofline.formulas.share import Share
+from roofline.formulas.traffic import traffic
+from roofline.groups import Strided
+from roofline.job import Job
+from roofline.layout import Layout
+from roofline.ledger import Collective, Ledger
+from roofline.runtime import with_runtime
+from roofline.stack import Stack, load_stack
+
+__all__ = ["formula_ledger", "grid_ledger"]
+
+T = TypeVar("T")
+
+
+def grid_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
+    """A ledger of arrays. It has every entry that some layout needs; the others count it zero times."""
+    share = Share(job, layouts, stack)
+    ledger = Ledger(
+        source="formula",
+        mesh=layouts.mesh,
+        kernels=tuple(kernel for kernel in (*matmuls(share), *elementwise(share)) if np.any(kernel.count)),
+        collectives=tuple(each for each in traffic(share) if np.any(each.count) and np.any(each.groups.size > 1)),
+        memory=memory(share),
+        pipeline=share.pipeline,
+    )
+    return with_runtime(ledger, job, layouts)
+
+
+def formula_ledger(job: Job, layout: Layout, stack: str | Stack = "jax") -> Ledger:
+    """One layout's ledger, in plain Python numbers."""
+    ledger = grid_ledger(job, layout, load_stack(stack))
+    collectives = tuple(_on_its_own_axes(each, layout) for each in ledger.collectives if each.bytes)
+    return _plain(replace(ledger, collectives=collectives))
+
+
+def _on_its_own_axes(collective: Collective, layout: Layout) -> Collective:
+    """Leaves out the axes along which its groups have one member, and puts the others in mesh order."""
+    if "ep" in collective.axes or not isinstance(collective.groups, Strided):
+        return collective
+    sizes = {axis: size for axis, (size, _) in zip(collective.axes, collective.groups.dims, strict=True)}
+    return replace(collective, axes=tuple(axis for axis in layout.order if sizes.get(axis, 1) > 1))
+
+
+def _plain(value: T) -> T:
+    plain: Any = value
+    if isinstance(value, np.ndarray | np.generic):
+        plain = value.item()
+    elif isinstance(value, tuple):
+        plain = tuple(map(_plain, value))
+    elif isinstance(value, dict):
+        plain = {key: _plain(item) for key, item in value.items()}
+    elif hasattr(value, "__dataclass_fields__"):
+        plain = replace(plain, **{field.name: _plain(getattr(value, field.name)) for field in fields(plain)})
+    return plain

@@ -1,0 +1,182 @@
+"""The step's collectives. Each entry's `axes` name its groups' dimensions one for one, but for `ep`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from roofline.formulas.share import Block, Share
+from roofline.groups import Strided
+from roofline.ledger import Collective, Part, Phase
+from roofline.schedules import ticks
+from roofline.units import Amount
+
+# Autodiff turns each collective into its transpose.
+TRANSPOSE = {"all-gather": "reduce-scatter", "reduce-scatter": "all-gather"}
+
+
+def traffic(share: Share) -> Iterator[Collective]:
+    layout = share.layout
+    if np.any(layout.fsdp > 1):
+        yield from _fsdp(share)
+    yield from _once_a_step(share)
+    if np.any(layout.tp > 1):
+        yield from _tensor_parallel(share)
+    if np.any(layout.cp > 1):
+        yield from _context_parallel(share)
+    if share.model.moe_layers:
+        yield from _expert_parallel(share)
+    if np.any(layout.pp > 1):
+        yield from _pipeline(share)
+
+
+def _move(share: Share, name: str, kind: str, axes: str, elements: Amount, routed: bool = False) -> Collective:
+    """A collective in the activations' dtype, along `axes` with spaces between them."""
+    names, job = tuple(axes.split()), share.job
+    groups = share.layout.expert_groups(*names) if routed else share.layout.groups(*names)
+    return Collective(name=name, kind=kind, axes=names, groups=groups, dtype=job.dtype, bytes=elements * job.itemsize)
+
+
+def _of_gradients(share: Share, weights: Collective, kind: str, count: Amount) -> Collective:
+    reduction = replace(weights, name=weights.name.replace("weights", "gradients"), kind=kind, phase="backward")
+    if share.stack.gradient_dtype == "f32":
+        return replace(reduction, count=count, dtype="f32", bytes=weights.bytes * (4 / share.job.itemsize))
+    return replace(reduction, count=count)
+
+
+def _there_and_back(
+    move: Collective, passes: Iterator[tuple[Phase, Amount]], times: Amount = 1
+) -> Iterator[Collective]:
+    for phase, count in passes:
+        yield replace(move, phase=phase, count=count * times)
+        if phase == "forward":
+            yield replace(move, kind=TRANSPOSE.get(move.kind, move.kind), phase="backward", count=count * times)
+
+
+def _fsdp(share: Share) -> Iterator[Collective]:
+    """Weights gathered for each use, and gradients scattered after each microbatch."""
+    layout = share.layout
+    gathers = layout.zero != 2
+    scatters = gathers | (layout.pp == 1)
+    for block in share.blocks:
+        pieces = 1 / 2 if share.stack.eager and not share.model.moe_layers else 1
+        pieces = pieces if share.stack.eager else len(block.matrices)
+        weights = _move(share, f"{block.name} weights", "all-gather", "fsdp", block.params / pieces, block.routed)
+        weights = replace(weights, overlap="async", count=block.runs * pieces * gathers)
+        yield weights
+        yield replace(weights, phase="backward")
+        yield _of_gradients(share, weights, "reduce-scatter", block.runs * pieces * scatters)
+    tables: list[tuple[str, Part]] = [("embedding", "embed"), ("head", "head")]
+    for name, part in tables:
+        weights = _move(share, f"{name} weights", "all-gather", "fsdp", share.table_params)
+        weights = replace(weights, overlap="async", part=part, count=share.end_runs * gathers)
+        yield weights
+        yield _of_gradients(share, weights, "reduce-scatter", share.end_runs * scatters)
+
+
+def _once_a_step(share: Share) -> Iterator[Collective]:
+    """The gathers before the first microbatch, and the reductions that wait for the last."""
+    layout = share.layout
+    for routed in share.kinds:
+        name, params = "expert weights" if routed else "weights", share.weights(routed)
+        whole = _move(share, name, "all-gather", "fsdp", params, routed)
+        whole = replace(whole, overlap="async", part="step", count=1 * (layout.zero == 2))
+        yield whole
+        yield _of_gradients(share, whole, "reduce-scatter", whole.count * (layout.pp > 1))
+
+        replicas = "dp cp tp" if routed else "dp cp"
+        shard = _move(share, name, "all-gather", replicas, params / share.shards(routed)[0], routed)
+        shard = replace(shard, overlap="async", part="step", count=1 * (layout.zero == 1))
+        yield shard
+        yield _of_gradients(share, shard, "reduce-scatter", shard.count)
+        yield _of_gradients(share, shard, "all-reduce", 1 - shard.count)
+
+
+def _tensor_parallel(share: Share) -> Iterator[Collective]:
+    model, layout = share.model, share.layout
+    width = share.tokens * model.d_model
+    for block in share.blocks:
+        last = block.matrices[-1]
+        if block.routed or last.split != "inputs":
+            continue
+        latent = block.name == "attention" and model.latent
+        entering = share.tokens * ((model.q_lora_rank or model.d_model) + model.kv_lora_rank + model.rope_dim)
+        yield from _enter(share, f"{block.name} input", entering if latent else width, block.runs, "layers", block)
+        yield from _leave(share, f"{block.name} output", width, share.passes(block, last.kept_as), "layers")
+    yield from _leave(share, "embedding", width, iter([("forward", share.end_runs)]), "embed")
+    yield from _enter(share, "head input", width, share.end_runs, "head")
+    # The loss needs each token's largest logit, its sum of exponentials and its target's logit.
+    statistics = replace(_move(share, "loss statistics", "all-reduce", "tp", 0), dtype="f32", bytes=4 * share.tokens)
+    yield replace(statistics, part="head", count=3 * share.end_runs)
+
+    sharing = np.maximum(layout.tp // model.kv_heads, 1)
+    heads = _move(share, "keys and values", "all-gather", "tp", 2 * share.tokens * model.head_dim)
+    heads = replace(heads, groups=Strided(((sharing, layout.strides["tp"]),)))
+    yield from _there_and_back(heads, share.passes(share.attention, "elementwise"))
+
+
+def _enter(
+    share: Share, name: str, elements: Amount, runs: Amount, part: Part, block: Block | None = None
+) -> Iterator[Collective]:
+    """Into a tensor-parallel block: every GPU needs all tokens, and contributes to the gradient of each."""
+    sp = share.layout.sp
+    gather = replace(_move(share, name, "all-gather", "tp", elements), part=part, count=runs * sp)
+    yield gather
+    if block:
+        yield replace(gather, phase="recompute", count=gather.count * ~share.keeps["elementwise"])
+    if share.stack.regathers_inputs:  # it runs beside the input gradient's matmul
+        yield replace(gather, phase="backward", overlap="async")
+    yield replace(gather, kind="reduce-scatter", phase="backward")
+    yield replace(gather, kind="all-reduce", phase="backward", count=runs * np.logical_not(sp))
+
+
+def _leave(
+    share: Share, name: str, elements: Amount, passes: Iterator[tuple[Phase, Amount]], part: Part
+) -> Iterator[Collective]:
+    """Out of a tensor-parallel block: the GPUs' partial results are summed."""
+    sp, runs = share.layout.sp, list(passes)
+    scatter = replace(_move(share, name, "reduce-scatter", "tp", elements), part=part)
+    yield from _there_and_back(scatter, iter(runs), sp)
+    for phase, count in runs:
+        yield replace(scatter, kind="all-reduce", phase=phase, count=count * np.logical_not(sp))
+
+
+def _context_parallel(share: Share) -> Iterator[Collective]:
+    model, layout, block = share.model, share.layout, share.attention
+    cp, head = layout.cp, share.tokens * (model.qk_dim + model.head_dim)
+    kv_heads = np.maximum(model.kv_heads / layout.tp, 1)
+
+    # Only the local keys and values are saved, so the backward pass fetches the others again.
+    gather = _move(share, "keys and values", "all-gather", "cp", head * kv_heads * cp)
+    uses = layout.cp_kind == "all_gather"
+    yield from _there_and_back(gather, share.passes(block, "attn"), uses)
+    yield replace(gather, phase="backward", count=block.runs * uses)
+
+    hop = replace(_move(share, "keys and values", "collective-permute", "cp", head * kv_heads), overlap="async")
+    uses = layout.cp_kind == "ring"
+    yield from _there_and_back(hop, share.passes(block, "attn"), (cp - 1) * uses)
+    yield replace(hop, name="key and value gradients", phase="backward", count=block.runs * cp * uses)
+
+    heads = model.heads / layout.tp + np.lcm(kv_heads.astype(int), cp)
+    swap = _move(share, "heads for tokens", "all-to-all", "cp", head * heads / 4)  # q, k, v and the output
+    yield from _there_and_back(swap, share.passes(block, "elementwise"), 4 * (layout.cp_kind == "all_to_all"))
+
+
+def _expert_parallel(share: Share) -> Iterator[Collective]:
+    model, layout, block = share.model, share.layout, share.blocks[-1]
+    sent = share.slots * model.experts * model.d_model
+    split = Strided(((layout.etp, layout.strides["tp"]),))
+    for name, output, kind in (("dispatch", "elementwise", "all-gather"), ("combine", "down", "reduce-scatter")):
+        exchange = _move(share, f"expert {name}", "all-to-all", "ep", sent)
+        yield from _there_and_back(exchange, share.passes(block, output))
+        shared = replace(_move(share, f"expert {name}", kind, "tp", sent * layout.etp), groups=split)
+        yield from _there_and_back(shared, share.passes(block, output))
+
+
+def _pipeline(share: Share) -> Iterator[Collective]:
+    layout, spmd = share.layout, share.layout.spmd_pipeline
+    hop = _move(share, "activations", "collective-permute", "pp", share.residual_tokens * share.model.d_model)
+    # One program runs its stages in lockstep; the other schedules send while the next chunk computes.
+    yield from _there_and_back(hop, iter([("forward", ticks(share.pipeline) * spmd)]))
+    hops = share.microbatches * layout.virtual * np.logical_not(spmd)
+    yield from _there_and_back(replace(hop, overlap="async"), iter([("forward", hops)]))

@@ -1,0 +1,99 @@
+"""What a collective costs, from which GPUs its groups span and how many of them share each way out."""
+
+import math
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from roofline.cluster import Cluster
+from roofline.groups import Groups
+from roofline.ledger import Collective
+from roofline.units import Amount
+
+
+def gpus_per_domain(mesh: dict[str, Amount], cluster: Cluster) -> Amount:
+    """How many GPUs of each NVLink domain a job uses: as many as keep its inner groups whole."""
+    domain, gpus = cluster.domain, math.prod(mesh.values())
+    if cluster.gpus_used:
+        return np.minimum(cluster.gpus_used, gpus)
+    whole: Amount = 1  # the inner axes that fit a domain together
+    even: Amount = 1  # the same, with the largest factor of the next axis that fits too
+    inner: Amount = 1
+    for size in reversed(mesh.values()):
+        for factor in range(2, domain + 1):
+            even = np.where((size % factor == 0) & (inner * factor <= domain), inner * factor, even)
+        inner = inner * size
+        whole = np.where(inner <= domain, inner, whole)
+    # Cutting the next axis evenly is worth some idle GPUs, but not a quarter of them.
+    return np.where(gpus <= domain, gpus, np.where(4 * even > 3 * domain, even, domain // whole * whole))
+
+
+class Rates(NamedTuple):
+    """A collective's latency, and its seconds for each byte: on every level, and on the slowest."""
+
+    latency_s: Amount
+    levels: list[Amount]
+    slowest: Amount
+
+
+class Network:
+    """A cluster's levels as one job sits on them."""
+
+    def __init__(self, cluster: Cluster, mesh: dict[str, Amount], *, ideal: bool = False, speed: Amount = 1.0) -> None:
+        self.cluster, self.ideal, self.speed = cluster, ideal, speed
+        used, gpus = gpus_per_domain(mesh, cluster), math.prod(mesh.values())
+        self.blocks = [np.minimum((level.gpus or 1) // cluster.domain * used, gpus) for level in cluster.levels[:-1]]
+        self._spans: dict[int, tuple[Groups, list[Amount]]] = {}
+        self._rates: dict[tuple[int, str], Rates] = {}
+
+    def spans(self, groups: Groups) -> list[Amount]:
+        """A group's GPUs, the NVLink domains that it touches, its pods and so on, ending with 1."""
+        if id(groups) not in self._spans:  # the groups stay with their entry, so that the id stays theirs
+            counts = [groups.size, *(groups.blocks(block) for block in self.blocks), 1]
+            self._spans[id(groups)] = groups, [np.asarray(count, float) for count in counts]
+        return self._spans[id(groups)][1]
+
+    def rates(self, collective: Collective) -> Rates:
+        key = id(collective.groups), collective.kind
+        if key not in self._rates:
+            spans = self.spans(collective.groups)
+            levels = [self._per_byte(collective.kind, spans, index) for index in range(len(self.cluster.levels))]
+            latency_s = 0.0 if self.ideal else self._latency_s(collective.kind, *spans[:2])
+            self._rates[key] = Rates(latency_s, levels, reduce(np.maximum, levels))
+        return self._rates[key]
+
+    def time_s(self, collective: Collective) -> Amount:
+        """One run. The levels work at the same time, so the slowest sets the pace."""
+        rates = self.rates(collective)
+        return collective.bytes * rates.slowest + rates.latency_s
+
+    def _per_byte(self, kind: str, spans: list[Amount], index: int) -> Amount:
+        level, size, units = self.cluster.levels[index], spans[0], spans[index]
+        members = size / units  # the group's GPUs in each unit, whose links it can all use
+        siblings = size / spans[1] if index == 0 else units
+        if kind == "all-to-all":
+            share = (siblings - 1) / size if index == 0 else 1 - 1 / units
+        elif kind in ("collective-permute", "collective-broadcast"):
+            # A pair has only its own link, but the pairs that leave a pod share the pod's.
+            share = (siblings > 1) / (np.minimum(members, self._pooled(index)) if index > 1 else 1)
+        else:
+            # A real ring takes nearly the whole buffer out of every unit; a tree, like the book, only what others lack.
+            ring = index > 0 and kind != "all-reduce" and not self.ideal
+            share = ((units > 1) * (1 - 1 / size) if ring else 1 - 1 / siblings) / members
+        if kind == "all-reduce":
+            share = share * (2 if self.ideal else 2 / level.all_reduce_gain)
+        return share / (level.bytes_per_s * (1 if self.ideal else level.efficiency * self.speed))
+
+    def _pooled(self, index: int) -> float:
+        return self.cluster.levels[1].bytes_per_s / self.cluster.levels[index].bytes_per_s
+
+    def _latency_s(self, kind: str, size: Amount, domains: Amount) -> Amount:
+        near_s, far_s = self.cluster.levels[0].hop_s, self.cluster.levels[1].hop_s
+        if kind == "all-reduce":  # up and down a chain within each domain and a tree between them
+            hops_s = 2 * ((size / domains - 1) * near_s + np.log2(domains) * far_s)
+        elif kind in ("all-gather", "reduce-scatter"):
+            hops_s = (size - domains) * near_s + (domains - 1) * far_s
+        else:  # every message is posted at once
+            hops_s = (size / 2 if kind == "all-to-all" else 1) * near_s + (domains > 1) * far_s
+        return (self.cluster.collective_launch_s + hops_s) * (size > 1)

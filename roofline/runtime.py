@@ -1,0 +1,55 @@
+"""Settings that change how a program is run and not what it computes, applied to a ledger from any source."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from roofline.job import Job
+from roofline.layout import Layout
+from roofline.ledger import Collective, Ledger, Transfer
+from roofline.schedules import in_flight
+
+
+def with_runtime(ledger: Ledger, job: Job, layout: Layout) -> Ledger:
+    if layout.tp_overlap:
+        ledger = replace(ledger, collectives=tuple(map(_tiled, ledger.collectives)))
+    if np.any(layout.offloads("optimizer")):
+        ledger = _offload_optimizer(ledger, layout)
+    if np.any(layout.offloads("activations")):
+        ledger = _offload_activations(ledger, layout)
+    return ledger
+
+
+def _tiled(collective: Collective) -> Collective:
+    # An all-reduce has no matmul to alternate with: only sequence parallelism's gathers and scatters are tiled.
+    beside_matmul = collective.kind in ("all-gather", "reduce-scatter") and collective.overlap == "blocking"
+    if beside_matmul and collective.axes == ("tp",) and collective.part == "layers" and "expert" not in collective.name:
+        return replace(collective, overlap="tiled")
+    return collective
+
+
+def _moved(ledger: Ledger, part: str, layout: Layout, transfers: list[Transfer]) -> Ledger:
+    moved = ledger.memory[part] * layout.offloads(part)
+    return replace(
+        ledger,
+        memory=ledger.memory | {part: ledger.memory[part] - moved},
+        host_bytes=ledger.host_bytes + moved,
+        transfers=(*ledger.transfers, *transfers),
+    )
+
+
+def _offload_optimizer(ledger: Ledger, layout: Layout) -> Ledger:
+    """Adam's moments live on the host, and stream through the GPU for the update."""
+    count = 1 * layout.offloads("optimizer")
+    state = Transfer(name="optimizer state in", bytes=ledger.memory["optimizer"], count=count, phase="optimizer")
+    return _moved(ledger, "optimizer", layout, [state, replace(state, name="optimizer state out")])
+
+
+def _offload_activations(ledger: Ledger, layout: Layout) -> Ledger:
+    """What the layers save leaves in the forward pass and returns in the backward pass."""
+    saved = Transfer(
+        name="activations out",
+        bytes=ledger.memory["activations"] / in_flight(ledger.pipeline),
+        count=ledger.pipeline.microbatches * layout.offloads("activations"),
+    )
+    return _moved(ledger, "activations", layout, [saved, replace(saved, name="activations in", phase="backward")])
