@@ -1,0 +1,129 @@
+"""One GPU's attention of some queries to some keys, forward and backward: flash, or with the scores stored.
+
+Queries and outputs are [B, S, H, width], keys and values [B, S, K, width].
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sharding.model.matmul import contract
+
+MASKED = -1e30  # finite, so that a block with no visible key gets a weight of zero and not NaN
+BLOCK = 512
+
+
+class Mask(NamedTuple):
+    queries: Array  # their positions in the sequence
+    keys: Array
+    window: Array
+
+
+class Attended(NamedTuple):
+    """Attention to some of the keys, with the log of the softmax's denominator over them."""
+
+    out: Array
+    lse: Array
+
+    def merge(self, other: "Attended") -> "Attended":
+        lse = jnp.logaddexp(self.lse, other.lse)
+        out = sum(part.out * jnp.exp(part.lse - lse)[..., None] for part in (self, other))
+        return Attended(jnp.asarray(out, self.out.dtype), lse)
+
+
+def _fold(x: Array, kv_heads: int) -> Array:
+    """[B, S, H, ...] to [B, K, S × H/K, ...]: the rows that share keys form one matrix."""
+    grouped = x.reshape(*x.shape[:2], kv_heads, -1, *x.shape[3:]).swapaxes(1, 2)
+    return grouped.reshape(x.shape[0], kv_heads, -1, *x.shape[3:])
+
+
+def _unfold(x: Array, length: int) -> Array:
+    grouped = x.reshape(*x.shape[:2], length, -1, *x.shape[3:]).swapaxes(1, 2)
+    return grouped.reshape(x.shape[0], length, -1, *x.shape[3:])
+
+
+def _scores(q: Array, k: Array, mask: Mask, dtype: Any) -> Array:
+    distance = jnp.repeat(mask.queries, q.shape[2] // len(mask.queries))[:, None] - mask.keys
+    scores = contract(q, k, -1, -1, dtype).astype(jnp.float32) * q.shape[-1] ** -0.5
+    return jnp.where((distance >= 0) & (distance < mask.window), scores, MASKED)
+
+
+def _softmax(scores: Array, dtype: Any) -> tuple[Array, Array]:
+    top = jnp.max(scores, -1, keepdims=True)
+    weights = jnp.exp(scores - top)
+    total = jnp.sum(weights, -1, keepdims=True)
+    return (weights / total).astype(dtype), (top + jnp.log(total))[..., 0]
+
+
+def _gradients(q: Array, k: Array, v: Array, probs: Array, dout: Array, delta: Array) -> tuple[Array, Array, Array]:
+    dscores = (probs * (contract(dout, v, -1, -1) - delta[..., None]) * q.shape[-1] ** -0.5).astype(q.dtype)
+    return contract(dscores, k, -1, -2), contract(dscores, q, -2, -2), contract(probs.astype(q.dtype), dout, -2, -2)
+
+
+class Naive:
+    """Every score is computed, and the probabilities are stored for the backward pass."""
+
+    def forward(self, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Attended, Any]:
+        length = q.shape[1]
+        q, k, v = (_fold(x, k.shape[2]) for x in (q, k, v))
+        probs, lse = _softmax(_scores(q, k, mask, q.dtype), q.dtype)
+        return Attended(_unfold(contract(probs, v, -1, -2), length), _unfold(lse, length)), (probs, lse)
+
+    def backward(self, q: Array, k: Array, v: Array, mask: Mask, whole: Attended, dout: Array, saved: Any) -> Any:
+        q, k, v, out, lse, dout = (_fold(x, k.shape[2]) for x in (q, k, v, *whole, dout))
+        probs, own_lse = saved
+        delta = jnp.sum(out.astype(jnp.float32) * dout, -1)
+        dq, dk, dv = _gradients(q, k, v, probs * jnp.exp(own_lse - lse)[..., None], dout, delta)
+        return _unfold(dq, len(mask.queries)), _unfold(dk, len(mask.keys)), _unfold(dv, len(mask.keys))
+
+
+@dataclass(frozen=True)
+class Flash:
+    """Keys pass block by block and the backward pass computes the scores again, so none are stored.
+
+    On GPUs this is one fused kernel that skips masked blocks. The scope tells the HLO reader so, with the share of
+    query-key pairs that is left.
+    """
+
+    keep: float
+
+    def _scope(self) -> Any:
+        return jax.named_scope(f"fused_attention[keep={self.keep:.9f}]")
+
+    def forward(self, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Attended, Any]:
+        def visit(so_far: Attended, block: tuple[Array, Array, Array]) -> tuple[Attended, None]:
+            k, v, keys = block
+            probs, lse = _softmax(_scores(rows, k, mask._replace(keys=keys), jnp.float32), q.dtype)
+            return so_far.merge(Attended(contract(probs, v, -1, -2), lse)), None
+
+        with self._scope():
+            rows = _fold(q, k.shape[2])
+            shape = rows.shape[:-1]
+            nothing = Attended(jnp.zeros((*shape, v.shape[-1]), jnp.float32), jnp.full(shape, MASKED, jnp.float32))
+            (out, lse), _ = lax.scan(visit, nothing, _blocks(k, v, mask.keys))
+            return Attended(_unfold(out.astype(q.dtype), q.shape[1]), _unfold(lse, q.shape[1])), ()
+
+    def backward(self, q: Array, k: Array, v: Array, mask: Mask, whole: Attended, dout: Array, saved: Any) -> Any:
+        def visit(dq: Array, block: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            k, v, keys = block
+            probs = jnp.exp(_scores(rows, k, mask._replace(keys=keys), jnp.float32) - lse[..., None])
+            more, dk, dv = _gradients(rows, k, v, probs, dout, delta)
+            return dq + more, (dk, dv)
+
+        with self._scope():
+            rows, out, lse, dout = (_fold(x, k.shape[2]) for x in (q, *whole, dout))
+            delta = jnp.sum(out.astype(jnp.float32) * dout, -1)
+            dq, (dk, dv) = lax.scan(visit, jnp.zeros(rows.shape, jnp.float32), _blocks(k, v, mask.keys))
+            dk, dv = (blocks.transpose(1, 0, 3, 2, 4).reshape(x.shape) for blocks, x in ((dk, k), (dv, v)))
+            return _unfold(dq.astype(q.dtype), q.shape[1]), dk, dv
+
+
+def _blocks(k: Array, v: Array, keys: Array) -> tuple[Array, Array, Array]:
+    """Keys and values as [blocks, B, K, block, width], and their positions. Two blocks at least, if they divide."""
+    length = len(keys)
+    size = next(size for size in range(max(min(BLOCK, length // 2), 1), 0, -1) if length % size == 0)
+    k, v = (x.reshape(x.shape[0], -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4) for x in (k, v))
+    return k, v, keys.reshape(-1, size)

@@ -1,0 +1,127 @@
+"""The table from logical axes to mesh axes, and the constraints from which the compiler derives collectives."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from roofline.errors import InputError
+from roofline.job import Job
+from roofline.layout import AXES, Layout
+
+MeshAxes = tuple[str, ...]
+
+
+def _rules(layout: Layout, axes: dict[str, MeshAxes]) -> dict[str, MeshAxes]:
+    pp, dp, fsdp, cp, tp, ep = (axes[name] for name in (*AXES, "ep"))
+    return {
+        "worker": pp + dp + fsdp + cp,
+        "stage": pp,
+        "context": cp,
+        "seq": tp if layout.sp else (),  # the tokens of the residual stream
+        "routed": tp,  # the tokens that go to the experts
+        "heads": tp,
+        "mlp": tp,
+        "vocab": tp,
+        "expert": ep,
+        "expert_mlp": tp if layout.etp > 1 else (),
+    }
+
+
+def _factors(layout: Layout, axis: str) -> dict[str, int]:
+    """One of the layout's axes as axes of the JAX mesh: two of them where `ep` ends inside it."""
+    inner = int(layout.ep_factors.get(axis, 1))
+    factors = {axis: int(getattr(layout, axis)) // inner, f"{axis}_ep": inner}
+    return {name: size for name, size in factors.items() if size > 1}
+
+
+def _mesh(sizes: dict[str, int], given: Mesh | AbstractMesh | None) -> Mesh | AbstractMesh:
+    names, shape = tuple(sizes), tuple(sizes.values())
+    types = (AxisType.Auto,) * len(sizes)
+    if given is not None and given.size != math.prod(shape):
+        raise InputError(f"The layout needs a mesh of {math.prod(shape):,} devices, and this one has {given.size:,}.")
+    if isinstance(given, Mesh):
+        return Mesh(given.devices.reshape(shape), names, axis_types=types)
+    return AbstractMesh(shape, names, axis_types=types)
+
+
+class Placement:
+    """A job on a mesh. Layers name logical axes only, and ask this to move their activations."""
+
+    def __init__(self, job: Job, layout: Layout, mesh: Mesh | AbstractMesh | None = None) -> None:
+        self.job, self.layout = job, layout
+        self.dtype = jnp.dtype({"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}[job.dtype])
+        sizes = {name: size for axis in layout.order for name, size in _factors(layout, axis).items()}
+        self.mesh = _mesh(sizes or {"dp": 1}, mesh)
+        self.axes = {axis: tuple(_factors(layout, axis)) for axis in AXES}
+        self.axes["ep"] = tuple(name for name in sizes if name.endswith("_ep"))
+        self.rules = _rules(layout, self.axes)
+
+    def devices(self, axes: MeshAxes) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    def size(self, logical: str) -> int:
+        return self.devices(self.rules[logical])
+
+    def spec(self, *logical: str | None) -> PartitionSpec:
+        return PartitionSpec(*(self.rules[name] or None if name else None for name in logical))
+
+    def sharding(self, *logical: str | None) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(*logical))
+
+    def constrain(self, x: Array, *logical: str | None) -> Array:
+        """Pins `x`, and in the backward pass its gradient. Dimensions past the named ones are whole."""
+        return lax.with_sharding_constraint(x, self.sharding(*logical))
+
+    def index(self, logical: str) -> Array:
+        """Each shard's number along a logical axis: [T]."""
+        return self.constrain(lax.iota(jnp.int32, self.size(logical)), logical)
+
+    def spread(self, x: Array, over: str) -> Array:
+        """[W, ...] to a copy for each shard, [W, T, ...]. Backward, their gradients are all-reduced."""
+        shape = (x.shape[0], self.size(over), *x.shape[1:])
+        copies = lax.broadcast_in_dim(self.constrain(x, "worker"), shape, (0, *range(2, len(shape))))
+        return self.constrain(copies, "worker", over)
+
+    def gather(self, x: Array, into: str) -> Array:
+        """The residual stream [W, T, n, D] to all tokens on every shard, [W, T, N, D].
+
+        With sequence parallelism that is an all-gather, and backward a reduce-scatter.
+        """
+        return self.spread(self._join(x, "seq"), into)
+
+    def scatter(self, partial: Array, over: str) -> Array:
+        """The transpose of `gather`: sums the shards' [W, T, N, D] into the residual stream."""
+        total = lax.reduce_sum(self.constrain(partial, "worker", over), (1,))
+        return self.split(self.constrain(total, "worker"), "seq")
+
+    def split(self, x: Array, over: str) -> Array:
+        """[W, N, ...] to [W, T, n, ...]."""
+        x = self.constrain(x, "worker", over)
+        return self.constrain(x.reshape(x.shape[0], self.size(over), -1, *x.shape[2:]), "worker", over)
+
+    def resplit(self, x: Array, old: str, new: str) -> Array:
+        """Tokens that are split along one logical axis, split along another."""
+        if self.rules[old] == self.rules[new]:
+            return x
+        return self.split(self.constrain(self._join(x, old), "worker"), new)
+
+    def _join(self, x: Array, over: str) -> Array:
+        x = self.constrain(x, "worker", over)
+        return self.constrain(x.reshape(x.shape[0], -1, *x.shape[3:]), "worker", over)
+
+    def local(self, fn: Callable[..., Any], over: str) -> Callable[..., Any]:
+        """Runs `fn` on each GPU's own part of arrays [W, T, ...], with its collectives written by hand."""
+
+        def body(*blocks: Any) -> Any:
+            result = fn(*jax.tree.map(lambda block: lax.squeeze(block, (0, 1)), blocks))
+            return jax.tree.map(lambda part: lax.expand_dims(part, (0, 1)), result)
+
+        spec = self.spec("worker", over)
+        # Unchecked, the backward pass would sum over any axis that the spec leaves out.
+        leaves_axes_out = self.size("worker") * self.size(over) < self.mesh.size
+        return jax.shard_map(body, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=leaves_axes_out)

@@ -1,0 +1,22 @@
+"""The built-in training step, and the ledger that its compiled program gives."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jax.sharding import AbstractMesh, Mesh
+
+    from roofline.job import Job
+    from roofline.layout import Layout
+
+__all__ = ["abstract_step"]
+
+
+def abstract_step(job: "Job", layout: "Layout", mesh: "Mesh | AbstractMesh | None" = None) -> tuple[Any, tuple]:
+    """The jitted step, and the shapes and shardings of its arguments. No weight is allocated.
+
+    Only the devices of `mesh` are used, in their order: the step names its own axes.
+    """
+    from sharding.train.trainer import Trainer  # JAX loads only when something is compiled
+
+    trainer = Trainer(job, layout, mesh)
+    return trainer.step, trainer.abstract_arguments()

@@ -1,0 +1,108 @@
+"""The order of a step's microbatches: one after another, or through a pipeline that is one SPMD program.
+
+All stages of that program do the same work. So the parts that belong to no stage (the embedding, a mixture's leading
+dense layers and the head) are stored cut among the stages, and each stage runs them on its share of the microbatches.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sharding.model import Placement
+from sharding.train.batch import Batch
+from sharding.train.passes import Passes, Tree, backpropagate
+
+
+def one_by_one(passes: Passes, sums: Tree, batch: Batch, seed: Array) -> tuple[Tree, Array]:
+    """The gradient sums, and the losses [rounds, W]."""
+
+    def microbatch(sums: Tree, batch: Batch) -> tuple[Tree, Array]:
+        def forward(sums: Tree) -> tuple[Tree, Array]:
+            return passes.head(*passes.layers(*passes.leading(*passes.embed(sums, batch.tokens))), batch.targets)
+
+        loss, sums = backpropagate(forward, sums, seed)
+        return sums, loss
+
+    return lax.scan(microbatch, sums, batch)
+
+
+def pipelined(passes: Passes, sums: Tree, batch: Batch, seed: Array) -> tuple[Tree, Array]:
+    """GPipe: every forward pass, then every backward pass. Only the head turns around at once, to free its logits."""
+
+    def body(sums: Tree, xs: Array) -> tuple[Tree, Array]:
+        return _circulate(passes, *lax.scan(passes.leading, sums, xs))
+
+    def head(sums: Tree, inputs: tuple[Array, Array]) -> tuple[Tree, tuple[Array, Array]]:
+        loss, sums, dx = backpropagate(lambda sums, x: passes.head(sums, x, inputs[1]), sums, seed, inputs[0])
+        return sums, (loss, dx)
+
+    def embed_backward(sums: Tree, inputs: tuple[Array, Array]) -> tuple[Tree, None]:
+        return backpropagate(lambda sums: passes.embed(sums, inputs[0]), sums, inputs[1])[1], None
+
+    xs = lax.map(lambda tokens: passes.embed(sums, tokens)[1], batch.tokens)
+    (_, ys), pull_back = jax.vjp(body, sums, xs)
+    sums, (losses, dys) = lax.scan(head, sums, (ys, batch.targets))
+    sums, dxs = pull_back((sums, dys))
+    return lax.scan(embed_backward, sums, (batch.tokens, dxs))[0], losses
+
+
+def _circulate(passes: Passes, sums: Tree, xs: Array) -> tuple[Tree, Array]:
+    """Takes microbatches [rounds, W, ...] through all layers.
+
+    They enter a round at a time. A round circles the ring of stages once for each chunk, and its first microbatch is
+    back at the first stage just as its last has left, so nothing waits between laps.
+    """
+    place, layout = passes.place, passes.place.layout
+    stages, laps, microbatches = layout.pp, layout.virtual, layout.microbatches(place.job.batch)
+    first_stage = (place.index("worker") < place.size("worker") // stages)[:, None, None, None]
+
+    def tick(carry: tuple[Tree, Array], time: Array) -> tuple[tuple[Tree, Array], Array]:
+        with jax.named_scope("feed"):
+            fresh = lax.dynamic_index_in_dim(waiting, time // (stages * laps) * stages + time % stages, 2, False)
+            x = jnp.where(first_stage & (time // stages % laps == 0), fresh, carry[1])
+        chunk = (time - place.index("stage")) // stages % laps if laps > 1 else None
+        sums, y = passes.layers(carry[0], x, chunk)
+        return (sums, _hop(y, place)), y
+
+    with jax.named_scope("pipeline"):
+        waiting = _enter(xs, place)
+        idle = place.constrain(jnp.zeros(xs.shape[1:], xs.dtype), "worker", "seq")
+        (sums, _), ys = lax.scan(tick, (sums, idle), jnp.arange(microbatches * laps + stages - 1))
+        return sums, _leave(ys, len(xs), place)
+
+
+def _between_stages(fn: Any, x: Array, place: Placement) -> Array:
+    return place.local(lambda block: fn(block, place.rules["stage"]), "seq")(x)
+
+
+def _hop(x: Array, place: Placement) -> Array:
+    stages = place.size("stage")
+    ring = [(stage, (stage + 1) % stages) for stage in range(stages)]
+    with jax.named_scope("hop"):
+        return _between_stages(lambda block, axes: lax.ppermute(block, axes, ring), x, place)
+
+
+def _enter(xs: Array, place: Placement) -> Array:
+    """Every stage's microbatches to the first stage, and so to all: [W, T, microbatches, n, D]."""
+
+    def gather(rounds: Array, axes: tuple[str, ...]) -> Array:
+        return lax.all_gather(rounds, axes, axis=1).reshape(-1, *rounds.shape[1:])
+
+    with jax.named_scope("enter"):
+        return _between_stages(gather, jnp.moveaxis(xs, 0, 2), place)
+
+
+def _leave(ys: Array, rounds: int, place: Placement) -> Array:
+    """Deals the last stage's finished microbatches back out, from every tick's output."""
+    stages, laps = place.layout.pp, place.layout.virtual
+
+    def deal(ticks: Array, axes: tuple[str, ...]) -> Array:
+        done = ticks[stages - 1 :]
+        done = jnp.pad(done, ((0, rounds * laps * stages - len(done)), (0, 0), (0, 0)))
+        done = done.reshape(rounds, laps, stages, *done.shape[1:])[:, -1]
+        return lax.psum_scatter(jnp.where(lax.axis_index(axes) == stages - 1, done, 0), axes, scatter_dimension=1)
+
+    with jax.named_scope("leave"):
+        return jnp.moveaxis(_between_stages(deal, jnp.moveaxis(ys, 0, 2), place), 2, 0)
