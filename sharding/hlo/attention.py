@@ -1,11 +1,13 @@
 """Plain-JAX blockwise attention, marked by the scope `fused_attention[keep=0.5]`, as the fused kernel that GPUs run."""
 
+import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 
 from sharding.hlo.costs import arithmetic, is_heavy
 from sharding.hlo.graph import COLLECTIVES, MOVES, Block, Op, Value, kernel_of
+from sharding.hlo.liveness import downstream, drop_dead_code
 from sharding.hlo.matmuls import Arithmetic
 
 _SCOPE = re.compile(r"fused_attention\[keep=(\d*\.?\d+(?:e-?\d{1,2})?)\.?\]")
@@ -18,12 +20,24 @@ def _keep(scope: str) -> float | None:
     return float(match[1]) if match else None
 
 
-def fuse_attention(block: Block) -> None:
+def fuse_attention(entry: Block) -> None:
+    if all(_keep(op.scope) is None for op in entry.walk()):
+        return
+    # A fused kernel works out its mask as it goes. JAX and XLA hoist ours out of the scope, even out of the layers.
+    data = downstream(entry, [value for value in entry.inputs if value.shape.dtype[0] in "fbc"])
+    _fuse_stretches(entry)
+    for op in entry.walk():
+        if op.opcode == "attention":
+            op.inputs = [value for value in op.inputs if value in data]
+    drop_dead_code(entry)
+
+
+def _fuse_stretches(block: Block) -> None:
     """Replaces each stretch of the scope that no collective or other work interrupts with one op."""
     inside = {op for op in block.ops if _keep(op.scope) is not None and not _communicates(op)}
     for op in block.ops:
         for inner in op.blocks if op not in inside else ():
-            fuse_attention(inner)
+            _fuse_stretches(inner)
     if not inside:
         return
     users, results = block.users(), set(block.outputs)
@@ -72,22 +86,19 @@ def _stretches(block: Block, inside: set[Op], users: dict[Value, list[Op]]) -> l
 
 
 def attention_arithmetic(op: Op) -> Arithmetic:
-    products = list(_products(op.inner, 1))
-    flops = sum(work.flops * runs for work, runs in products) * (_keep(op.scope) or 0)
-    if not products or not products[0][0].shape:
-        return Arithmetic("attention", flops, "bf16")
-    # The first product gives the scores, and the largest operand with its head width is the queries.
-    scores, runs = products[0]
-    width = min((work.shape[3] for work, _ in products if work.shape), default=1)
-    width = scores.shape[3] if scores.shape else width
-    arrays = [value.shape for value in op.inputs if len(value.shape.dims) > 1]
-    query = max(arrays, key=lambda shape: (shape.dims[-1] == width, shape.size), default=None)
-    if not query or not query.size:
+    keep = _keep(op.scope) or 0
+    flops = sum(work.flops * runs for work, runs in _products(op.inner, 1)) * keep
+    first = next(inner for inner in op.inner if is_heavy(inner))
+    scores, runs = next(_products([first], 1))
+    if not scores.shape or not scores.flops:
         return Arithmetic("attention", flops, scores.dtype)
-    queries = max(query.dims[:-1])
-    heads = max(query.size // (queries * width), 1)
-    keys = max(round(scores.flops * runs / (2 * heads * queries * width)), 1)
-    return Arithmetic("attention", flops, scores.dtype, (heads, queries, keys, width))
+    # The first product gives a block of scores. Of what its loop takes in, the smallest matrices are the keys.
+    heads, rows, columns, width = scores.shape
+    sizes = [value.shape.size // (heads * width) for value in first.inputs if value.shape.dtype == scores.dtype]
+    keys = min((size for size in sizes if size >= min(rows, columns)), default=columns)
+    queries = max(rows * columns * runs // keys, 1)
+    # A window shortens the keys that each query passes over; a causal mask alone leaves the full length.
+    return Arithmetic("attention", flops, scores.dtype, (heads, queries, math.ceil(keys * min(2 * keep, 1)), width))
 
 
 def _products(ops: list[Op], runs: int) -> Iterator[tuple[Arithmetic, int]]:

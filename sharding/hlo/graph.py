@@ -105,7 +105,7 @@ def bindings(op: Op) -> Iterator[tuple[Value, Value]]:
         yield from zip(op.inputs, body.inputs, strict=True)
         yield from zip(body.inputs, condition.inputs, strict=True)
         yield from zip(body.outputs, body.inputs, strict=True)
-        yield from zip(body.outputs, op.outputs, strict=True)
+        yield from zip(body.inputs, op.outputs, strict=True)
     elif op.blocks:
         yield from zip(op.inputs[1:], (value for block in op.blocks for value in block.inputs), strict=True)
         for block in op.blocks:

@@ -3,12 +3,13 @@
 import itertools
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from roofline.ledger import Phase
 from sharding.hlo.costs import updated_in_place
 from sharding.hlo.graph import ALIASES, Block, Op, Value
-from sharding.hlo.module import Instruction, Module
+from sharding.hlo.module import Module
 from sharding.hlo.shapes import Shape
 from sharding.hlo.syntax import integers
 
@@ -18,11 +19,13 @@ _DONOR = re.compile(r"\((\d+),\s*\{([\d, ]*)\}")
 
 @dataclass(frozen=True, kw_only=True)
 class Buffer:
-    """An array that is live at the peak."""
+    """An array in GPU memory, from when it is written until it is last read."""
 
     bytes: int
     shape: Shape
     part: Literal["arguments", "outputs", "temporaries"]
+    start: int  # on a timeline of the whole step, in which a loop's body stands once
+    end: int  # inclusive
     name: str  # an argument's path in its pytree; otherwise the instruction that writes it
     scope: str = ""
     phase: Phase = "forward"
@@ -143,50 +146,54 @@ def _same_room(old: Value, new: Value) -> bool:
     return old.shape.size == new.shape.size and old.shape.bytes == new.shape.bytes
 
 
-def peak_buffers(module: Module, entry: Block) -> tuple[tuple[Buffer, ...], int]:
-    """The buffers on the GPU when it holds the most, largest first; and the most that the host holds."""
-    owners = [parameter for parameter in module.entry.parameters for _ in parameter.shape.leaves]
-    arguments = dict(zip(entry.inputs, owners, strict=True))
-    donated = _donations(module, entry)
-    timeline = _Timeline()
-    for value in entry.inputs:
-        timeline.allocate(value, None, 0).writable = value in donated
-    timeline.run(entry)
-    timeline.hold(entry.inputs, timeline.now + 1)
-    reused = {timeline.home.get(output) for output in donated.values()}
-    lifetimes = [each for each in timeline.lifetimes if each.value in arguments or each not in reused]
-    outputs = {timeline.home.get(value) for value in entry.outputs}
-    on_gpu = _at_peak([each for each in lifetimes if not each.value.on_host], timeline.now + 2)
-    on_host = _at_peak([each for each in lifetimes if each.value.on_host], timeline.now + 2)
-    buffers = (_describe(each, module, arguments.get(each.value), each in outputs) for each in on_gpu)
-    return tuple(sorted(buffers, key=lambda buffer: -buffer.bytes)), sum(each.value.shape.bytes for each in on_host)
+class Memory:
+    """What the GPU and the host hold in the course of a step."""
+
+    def __init__(self, module: Module, entry: Block) -> None:
+        owners = [parameter for parameter in module.entry.parameters for _ in parameter.shape.leaves]
+        self._module, self._arguments = module, dict(zip(entry.inputs, owners, strict=True))
+        donated = _donations(module, entry)
+        timeline = _Timeline()
+        for value in entry.inputs:
+            timeline.allocate(value, None, 0).writable = value in donated
+        timeline.run(entry)
+        timeline.hold(entry.inputs, timeline.now + 1)
+        reused = {timeline.home.get(output) for output in donated.values()}
+        own = [each for each in timeline.lifetimes if each.value in self._arguments or each not in reused]
+        self._outputs = {timeline.home.get(value) for value in entry.outputs}
+        self._on_gpu = [each for each in own if not each.value.on_host and each.value.shape.bytes]
+        self.host_bytes = sum(each.value.shape.bytes for each in _at_peak([each for each in own if each.value.on_host]))
+
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(map(self._describe, self._on_gpu))
+
+    def peak(self) -> tuple[Buffer, ...]:
+        """The buffers on the GPU when it holds the most, largest first."""
+        return tuple(sorted(map(self._describe, _at_peak(self._on_gpu)), key=lambda buffer: -buffer.bytes))
+
+    def _describe(self, lifetime: _Lifetime) -> Buffer:
+        shape, op = lifetime.value.shape, lifetime.maker
+        buffer = partial(Buffer, bytes=shape.bytes, shape=shape, start=lifetime.start, end=lifetime.end)
+        if op is None:
+            parameter = self._arguments[lifetime.value]
+            return buffer(part="arguments", name=parameter.op_name or parameter.name, parameter=int(parameter.literal))
+        return buffer(
+            part="outputs" if lifetime in self._outputs else "temporaries",
+            name=op.instruction.name,
+            scope=op.scope,
+            phase=op.phase,
+            where=self._module.where(op.source),
+        )
 
 
-def _at_peak(lifetimes: list[_Lifetime], length: int) -> list[_Lifetime]:
-    change = [0] * (length + 1)
+def _at_peak(lifetimes: list[_Lifetime]) -> list[_Lifetime]:
+    change = [0] * (max((each.end for each in lifetimes), default=0) + 2)
     for lifetime in lifetimes:
         change[lifetime.start] += lifetime.value.shape.bytes
         change[lifetime.end + 1] -= lifetime.value.shape.bytes
     held = list(itertools.accumulate(change))
     peak = held.index(max(held))
-    return [each for each in lifetimes if each.start <= peak <= each.end and each.value.shape.bytes]
-
-
-def _describe(lifetime: _Lifetime, module: Module, parameter: Instruction | None, is_output: bool) -> Buffer:
-    shape, op = lifetime.value.shape, lifetime.maker
-    if parameter:
-        name = parameter.op_name or parameter.name
-        return Buffer(bytes=shape.bytes, shape=shape, part="arguments", name=name, parameter=int(parameter.literal))
-    assert op
-    return Buffer(
-        bytes=shape.bytes,
-        shape=shape,
-        part="outputs" if is_output else "temporaries",
-        name=op.instruction.name,
-        scope=op.scope,
-        phase=op.phase,
-        where=module.where(op.source),
-    )
+    return [each for each in lifetimes if each.start <= peak <= each.end]
 
 
 def _donations(module: Module, entry: Block) -> dict[Value, Value]:

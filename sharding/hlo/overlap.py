@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator
 
 from sharding.hlo.costs import is_heavy
-from sharding.hlo.graph import ALIASES, COLLECTIVES, Block, Op, Value, bindings, reachable
+from sharding.hlo.graph import COLLECTIVES, Block, Op, Value
+from sharding.hlo.liveness import downstream, upstream
 from sharding.hlo.syntax import setting
 
 
@@ -34,15 +35,9 @@ def hideable(entry: Block) -> set[Op]:
     the hops of a ring. In a loop, the first two can also move beside the matmuls of a neighbouring iteration.
     """
     heavy = {op for op in entry.walk() if op.phase != "optimizer" and is_heavy(op)}
-    onward: dict[Value, list[Value]] = {}
-    back: dict[Value, list[Value]] = {}
-    for op in entry.walk():
-        for source, target in _flows(op):
-            onward.setdefault(source, []).append(target)
-            back.setdefault(target, []).append(source)
     products = [op for op in heavy if not op.blocks]
-    fed = reachable([value for op in products for value in op.outputs], onward)
-    feeding = reachable([value for op in products for value in op.inputs], back)
+    fed = downstream(entry, [value for op in products for value in op.outputs])
+    feeding = upstream(entry, [value for op in products for value in op.inputs])
     repeated = {op.blocks[1] for op in heavy if op.opcode == "while" and op.trips != 1}
     found = set()
     for block in entry.nested():
@@ -51,19 +46,6 @@ def hideable(entry: Block) -> set[Op]:
             if (off_path and block in repeated) or (beside and (off_path or op.opcode == "collective-permute")):
                 found.add(op)
     return found
-
-
-def _flows(op: Op) -> Iterator[tuple[Value, Value]]:
-    if op.blocks:
-        return bindings(op)
-    if op.opcode in ALIASES or (op.opcode in COLLECTIVES and len(op.inputs) == len(op.outputs)):
-        return zip(op.inputs, op.outputs, strict=False)
-    if not op.outputs:
-        return iter(())
-    # Through the first output, so that the pairs stay linear in number.
-    first = op.outputs[0]
-    among = ((a, b) for other in op.outputs[1:] for a, b in ((first, other), (other, first)))
-    return itertools.chain(((value, first) for value in op.inputs), among)
 
 
 def _independent_work(block: Block, heavy: set[Op]) -> Iterator[tuple[Op, bool]]:

@@ -1,6 +1,7 @@
 """A module's ledger: every kernel and collective, with how often it runs."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from roofline.errors import InputError
@@ -12,7 +13,7 @@ from sharding.hlo.fusion import fuse
 from sharding.hlo.graph import COLLECTIVES, Block, Op, in_dataflow_order
 from sharding.hlo.limits import MAX_RUNS
 from sharding.hlo.matmuls import Arithmetic
-from sharding.hlo.memory import Buffer, peak_buffers
+from sharding.hlo.memory import Buffer, Memory
 from sharding.hlo.module import Module
 from sharding.hlo.offload import place_on_host, transferred_bytes
 from sharding.hlo.overlap import assign_regions, hideable
@@ -30,6 +31,12 @@ class Reading:
     ledger: Ledger
     peak: tuple[Buffer, ...]  # what is live when memory peaks, largest first
     trips: dict[str, int | None]  # of each loop, by its instruction's name; None when it is unknown
+    _memory: Memory = field(repr=False, compare=False)
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """Every buffer of the step, in the order in which they are written."""
+        return self._memory.buffers()
 
 
 def read_module(
@@ -54,7 +61,8 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Literal["host", "
     entry = _kernel_program(module, topology)
     tally = _Tally(module, topology, set() if module.scheduled else hideable(entry))
     tally.add(entry, 1)
-    peak, host_bytes = peak_buffers(module, entry)
+    memory = Memory(module, entry)
+    peak = memory.peak()
     parts = ("arguments", "outputs", "temporaries")
     ledger = Ledger(
         source=source,
@@ -63,12 +71,12 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Literal["host", "
         collectives=tuple(tally.collectives),
         transfers=tuple(tally.transfers),
         memory={part: sum(buffer.bytes for buffer in peak if buffer.part == part) for part in parts},
-        host_bytes=host_bytes,
+        host_bytes=memory.host_bytes,
         scheduled=module.scheduled,
         unknown=tuple(dict.fromkeys(tally.unknown)),
         notes=tuple(dict.fromkeys(tally.notes)),
     )
-    return Reading(ledger, peak, {op.instruction.name: op.trips for op in entry.walk() if op.opcode == "while"})
+    return Reading(ledger, peak, {op.instruction.name: op.trips for op in entry.walk() if op.opcode == "while"}, memory)
 
 
 def _kernel_program(module: Module, topology: Topology) -> Block:

@@ -7,35 +7,22 @@ import numpy as np
 from roofline.groups import Strided
 from sharding.hlo.devices import first_of_group
 from sharding.hlo.graph import COLLECTIVES, Block, Op, Value
+from sharding.hlo.liveness import EFFECTS, drop_dead_code
 from sharding.hlo.scalars import evaluate
 from sharding.hlo.topology import Topology
 
-_EFFECTS = frozenset({"send", "recv", "send-done", "recv-done", "infeed", "outfeed"})
-_NEVER_SHARED = _EFFECTS | {"while", "conditional", "fusion", "rng", "opt-barrier", "custom-call", "done"}
+_RESHAPES_AT_EQUAL_SIZE = frozenset({"broadcast", "reduce", "slice", "dynamic-slice", "concatenate"})
+_NEVER_SHARED = EFFECTS | {"while", "conditional", "fusion", "rng", "opt-barrier", "custom-call", "done"}
 
 
-def simplify(block: Block, topology: Topology) -> None:
-    for op in block.ops:
-        for inner in op.blocks:
-            simplify(inner, topology)
-    _share_repeated_work(block, topology)
-    drop_dead_code(block)
-    _fold_reduce_scatters(block, topology)
-
-
-def drop_dead_code(block: Block) -> None:
-    needed, kept = set(block.outputs), []
-    for op in reversed(block.ops):
-        if not needed.isdisjoint(op.outputs) or _has_effect(op):
-            needed.update(op.inputs)
-            kept.append(op)
-    block.ops = kept[::-1]
-
-
-def _has_effect(op: Op) -> bool:
-    if op.blocks:
-        return any(_has_effect(inner) for block in op.blocks for inner in block.ops)
-    return op.opcode in _EFFECTS or (op.opcode == "custom-call" and "side_effect=true" in op.instruction.attribute_text)
+def simplify(entry: Block, topology: Topology) -> None:
+    blocks = entry.nested()
+    for block in blocks:
+        _share_repeated_work(block, topology)
+    drop_dead_code(entry)
+    for block in blocks:
+        _fold_reduce_scatters(block, topology)
+    drop_dead_code(entry)
 
 
 def _share_repeated_work(block: Block, topology: Topology) -> None:
@@ -47,6 +34,8 @@ def _share_repeated_work(block: Block, topology: Topology) -> None:
         op.inputs = [same.get(value, value) for value in op.inputs]
         for inner in op.inner:
             inner.inputs = [same.get(value, value) for value in inner.inputs]
+        if op.opcode in _RESHAPES_AT_EQUAL_SIZE and _only_reshapes(op):
+            op.opcode, op.inputs = "reshape", op.inputs[:1]
         if _changes_nothing(op, topology):
             same.update(zip(op.outputs, op.inputs, strict=False))
         elif op.opcode in _NEVER_SHARED or (earlier := first.setdefault(_identity(op, topology), op)) is op:
@@ -54,6 +43,11 @@ def _share_repeated_work(block: Block, topology: Topology) -> None:
         else:
             same.update(zip(op.outputs, earlier.outputs, strict=True))
     block.ops, block.outputs = kept, [same.get(value, value) for value in block.outputs]
+
+
+def _only_reshapes(op: Op) -> bool:
+    """As when it adds, drops or sums over dimensions of size 1."""
+    return len(op.outputs) == 1 and op.inputs[0].shape.size == op.outputs[0].shape.size > 1
 
 
 def _changes_nothing(op: Op, topology: Topology) -> bool:
@@ -93,7 +87,6 @@ def _fold_reduce_scatters(block: Block, topology: Topology) -> None:
             reduction.outputs[0].producer = reduction
             folded.update(chain[1:])
     block.ops = [op for op in block.ops if op not in folded]
-    drop_dead_code(block)
 
 
 def _takes_own_share(cut: Op, reduction: Op, topology: Topology) -> bool:
