@@ -1,0 +1,106 @@
+"""The `meshlens` command. It loads one command's module, and turns every way of ending into an exit status.
+
+A command's module has a docstring, which is its help, `define(flags)` and `run(options) -> Result`.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+from roofline.errors import InputError, unknown
+
+BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+
+
+class Command(NamedTuple):
+    module: str
+    does: str
+
+
+COMMANDS = {
+    "sweep": Command("mesh_sweep", "Rank the ways to split a model over a cluster, and compile the best"),
+    "explain": Command("explain", "Show the collectives, kernels and findings of one layout or an HLO dump"),
+    "plan": Command("plan", "Work out the days, GPU-hours, cost and energy of a whole run"),
+    "book": Command("book", "Set the scaling book's formulas beside the compiled counts"),
+    "diff": Command("diff", "Compare two saved reports, and exit with 1 on a regression"),
+    "validate": Command("validate", "Set predictions beside measured runs"),
+    "calibrate": Command("calibrate", "Write a cluster file from your own measurements"),
+}
+_HELP = """\
+meshlens: which mesh, will it fit, what bounds it, how long and how much. No GPU needed.
+
+Usage: meshlens COMMAND [--flag=value ...]
+
+{commands}
+
+Start with `meshlens sweep`. `meshlens COMMAND --help` lists a command's flags, and --version gives the version."""
+
+
+def main(command: str | None = None) -> NoReturn:
+    """The console script. A module that is run with `python -m` passes its command's name."""
+    sys.exit(run([command, *sys.argv[1:]] if command else sys.argv[1:]))
+
+
+def run(argv: Sequence[str]) -> int:
+    """Runs one command line, and returns its exit status."""
+    try:
+        status = _dispatch(list(argv))
+        sys.stdout.flush()
+        return status
+    except InputError as error:
+        from experiments.output import tell
+
+        tell(f"meshlens: {error}")
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("\nmeshlens: interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        return PIPE_CLOSED
+
+
+def _dispatch(argv: list[str]) -> int:
+    if argv[:1] == ["help"]:
+        argv = [*argv[1:2], "--help"]
+    if "--version" in argv:
+        print(f"meshlens {_version()}")
+    elif not argv or argv[0] in ("--help", "-h"):
+        print(_HELP.format(commands="\n".join(f"  {name:<11}{each.does}" for name, each in COMMANDS.items())))
+    elif argv[0] in COMMANDS:
+        return _run_command(argv[0], argv[1:])
+    elif argv[0].startswith("-"):
+        raise InputError(f"Name a command before its flags, as in: meshlens sweep {argv[0][:80]}")
+    else:
+        raise unknown("command", argv[0], COMMANDS)
+    return 0
+
+
+def _run_command(name: str, argv: list[str]) -> int:
+    from experiments.flags import Flags
+    from experiments.output import deliver
+
+    module, flags = importlib.import_module(f"experiments.{COMMANDS[name].module}"), Flags(name)
+    module.define(flags)
+    if {"--help", "-h"} & set(argv):
+        print(flags.help(module.__doc__ or COMMANDS[name].does))
+        return 0
+    options = flags.parse(argv)
+    result = module.run(options)
+    deliver(name, result, options)
+    return result.status
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("meshlens")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""What a command hands back, and how that reaches the user: data on stdout, progress on stderr, pictures in files."""
+
+import contextlib
+import csv
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from rich.console import Console, RenderableType
+
+from experiments.flags import Flags, Options
+from roofline.files import write_atomically
+from roofline.report import Report
+from roofline.text import WIDTH, plain
+
+NARROWEST = 80
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    document: dict[str, Any]  # --format=json, and all that the page and the plot are drawn from
+    parts: Iterable[RenderableType]  # --format=table. From a generator, they cost nothing in the other formats
+    rows: Iterable[dict[str, Any]]  # --format=csv
+    columns: Sequence[str] = ()  # the CSV's first columns, so that it has a header even with no rows
+    report: Report | None = None  # the step that --trace draws
+    status: int = 0
+
+
+def define_output(flags: Flags, *, pictures: bool = True, trace: bool = False) -> None:
+    flags.section("Output")
+    flags.choice("format", "table", ("table", "json", "csv"), "What goes to stdout")
+    if pictures:
+        flags.output("html", "Write an interactive page that works offline")
+        flags.output("plot", "Save the main figure as .png, .svg or .pdf", suffixes=(".png", ".svg", ".pdf"))
+    if trace:
+        flags.output("trace", "Write the predicted step as a timeline for ui.perfetto.dev")
+
+
+def deliver(command: str, result: Result, options: Options) -> None:
+    """The files are written even when the reader of stdout has gone, and stdout even when a file fails."""
+    try:
+        if options.format == "json":
+            print(json.dumps(strict(result.document), indent=1, allow_nan=False))
+        elif options.format == "csv":
+            _write_csv(list(result.rows), result.columns)
+        else:
+            _write_parts(result.parts)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        _write_pictures(command, result, options)
+        raise
+    _write_pictures(command, result, options)
+
+
+def _write_pictures(command: str, result: Result, options: Options) -> None:
+    page, plot, trace = (getattr(options, name, None) for name in ("html", "plot", "trace"))
+    if not (page or plot or trace):
+        return
+    from experiments import visuals
+
+    document = strict(result.document)
+    if page:
+        save(page, visuals.page_html(command, document))
+    if plot:
+        save(plot, visuals.plot_bytes(command, document, plot.suffix.lower()))
+    if trace and result.report:
+        save(trace, visuals.trace_json(result.report))
+
+
+def save(path: Path, content: str | bytes) -> None:
+    write_atomically(path, content)
+    tell(f"Wrote {path}")
+
+
+def strict(value: Any) -> Any:
+    """The value in JSON's own types. What is not a finite number is unknown, so it becomes null."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    if hasattr(value, "tolist"):
+        return strict(value.tolist())
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _write_csv(rows: list[dict[str, Any]], first: Sequence[str]) -> None:
+    columns = list(dict.fromkeys([*first, *(column for row in rows for column in row)]))
+    writer = csv.writer(_tolerant(sys.stdout), lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in strict(rows))
+
+
+def _cell(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list):
+        value = "+".join(map(str, value))
+    if not isinstance(value, str):
+        return value
+    text = plain(value).plain
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _write_parts(parts: Iterable[RenderableType]) -> None:
+    console = _console(sys.stdout)
+    for part in parts:
+        with console.capture() as captured:
+            console.print(part)
+        print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _console(stream: IO[str]) -> Console:
+    console = Console(file=_tolerant(stream), markup=False, emoji=False, highlight=False, force_jupyter=False)
+    if console.no_color:  # Rich would keep bold, but whoever sets NO_COLOR wants no escapes at all
+        console = Console(file=stream, markup=False, emoji=False, highlight=False, force_terminal=False)
+    console.width = max(min(console.width, WIDTH), NARROWEST) if stream.isatty() else WIDTH
+    return console
+
+
+def _tolerant(stream: IO[str]) -> IO[str]:
+    """A terminal that has no × or µ shows a question mark, and not a traceback."""
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="replace")
+    return stream
+
+
+def tell(message: object) -> None:
+    """One line for the person, on stderr."""
+    print(plain(message).plain, file=_tolerant(sys.stderr), flush=True)
+
+
+@contextlib.contextmanager
+def progress(doing: str, total: int) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call with the name of each finished item. A terminal gets a bar, and a log gets lines."""
+    console = _console(sys.stderr)
+    if not console.is_terminal:
+        done = iter(range(1, total + 1))
+        tell(f"{doing}...")
+        yield lambda item: tell(f"  {next(done, total)}/{total} {item}")
+        return
+    from rich import progress as bars
+
+    columns = bars.TextColumn(doing, markup=False), bars.BarColumn(), bars.MofNCompleteColumn()
+    with bars.Progress(*columns, bars.TimeElapsedColumn(), console=console, transient=True) as bar:
+        task = bar.add_task(doing, total=total)
+        yield lambda item: bar.advance(task)
