@@ -17,7 +17,7 @@ FORMAT = 1
 MAX_FILE_BYTES = 1_000_000
 
 _LINK = {"gb_s": float, "efficiency": float, "hop_us": float, "sharp": bool}
-_SCHEMA: dict[str, dict[str, type]] = {
+_SCHEMA: dict[str, Any] = {
     "": {"format": int, "name": str, "base": str, "source": str},
     "gpu": {"name": str, "compute_capability": str, "sms": int}
     | dict.fromkeys(("bf16_tflops", "fp8_tflops", "fp32_tflops", "memory_gb", "hbm_gb_s", "watts"), float)

@@ -113,6 +113,11 @@ class Pipeline:
     schedule: str = "1f1b"
     head_layers: float = 0.0  # the head's cost in layers, if the last stage is given fewer to make up for it
 
+    @property
+    def dual(self) -> Amount:
+        """DualPipe feeds both ends, so each GPU holds two stages' weights."""
+        return (self.schedule == "dualpipe") & (self.stages > 1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Ledger:

@@ -13,6 +13,9 @@ from roofline.schedules import in_flight
 def with_runtime(ledger: Ledger, job: Job, layout: Layout) -> Ledger:
     if layout.tp_overlap:
         ledger = replace(ledger, collectives=tuple(map(_tiled, ledger.collectives)))
+    if np.any(dual := ledger.pipeline.dual):  # two stages' weights to gather, and their gradients to reduce
+        twice = (replace(c, count=c.count * (1 + dual)) if c.part == "step" else c for c in ledger.collectives)
+        ledger = replace(ledger, collectives=tuple(twice))
     if np.any(layout.offloads("optimizer")):
         ledger = _offload_optimizer(ledger, layout)
     if np.any(layout.offloads("activations")):

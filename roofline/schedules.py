@@ -58,9 +58,8 @@ def stage_memory(pipeline: Pipeline, layer: Held, embed: Held, head: Held) -> He
     microbatch. A layer's `workspace` is needed once on a stage, not once a layer.
     """
     layers, alone = stage_layers(pipeline), pipeline.stages == 1
-    # DualPipe feeds both ends, so each GPU holds two stages' weights and either end has both tables.
-    dual = (pipeline.schedule == "dualpipe") & (pipeline.stages > 1)
-    ends = alone | dual
+    dual = pipeline.dual
+    ends = alone | dual  # one GPU has both tables
 
     def held(count: Amount, stage: Amount, has_embed: Amount, has_head: Amount) -> Held:
         scales = {"activations": count * in_flight(pipeline, stage), "workspace": 1, "optimizer": count * (1 + dual)}

@@ -128,6 +128,11 @@ def valid(job: Job, layout: Layout) -> Amount:
     return reduce(np.logical_and, sorted((rule.holds for rule in _rules(job, layout)), key=np.size))
 
 
+def row_mask(job: Job, layouts: Layout) -> Amount:
+    """Which of a list of layouts are valid for some `zero`."""
+    return valid(job, replace(layouts, zero=1))
+
+
 def check_layout(job: Job, layout: Layout, gpus: int | None = None) -> None:
     """Raises for the first broken rule, with the nearest value that mends it."""
     check_gpus(layout.gpus)

@@ -49,7 +49,7 @@ def _layer(share: Share) -> Held:
     """The mean layer, with its activations for one microbatch."""
     model, itemsize = share.model, share.job.itemsize
     held = _state(share, model.layer_vector_params, routed=False) | {"activations": 0, "workspace": 0}
-    whole = weights = 0
+    whole = weights = 0.0
     for block in share.blocks:
         often = block.layers / model.layers
         for part, size in _state(share, often * block.params, routed=block.routed).items():
@@ -67,7 +67,7 @@ def _layer(share: Share) -> Held:
 
 
 def _saved(share: Share, block: Block) -> Held:
-    """Bytes that the backward pass reads, by the remat name that keeps them. The layer's own input is not among them."""
+    """Bytes that the backward pass reads besides the layer's input, by the remat name that keeps them."""
     job, model, layout = share.job, share.model, share.layout
     residual = share.residual_tokens * model.d_model * job.itemsize
     operand = 1 if job.precision == "fp8" else job.itemsize

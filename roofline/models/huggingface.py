@@ -25,12 +25,12 @@ class _Config:
         self.values = unstated | self.values
 
     def _read(self, key: str, kind: type, fallback: Any, wanted: str) -> Any:
-        value = self.values.get(key)
+        value: Any = self.values.get(key)
         if value is None and fallback is None:
             raise InputError(f"{self.source} lacks {key!r}. Add it, or give the model's whole config.json.")
         if kind is int and isinstance(value, float) and value.is_integer():
             return int(value)
-        if value is not None and (type(value) is not kind or (kind is int and value < 0)):
+        if value is not None and (type(value) is not kind or (isinstance(value, int) and value < 0)):
             raise InputError(f"In {self.source}, {key!r} must be {wanted}, not {str(value)[:40]!r}.")
         return fallback if value is None else value
 

@@ -102,7 +102,7 @@ class Price:
         """For each collective, the shares of it that block, run beside kernels or are tiled."""
         ledger = self.ledger
         if not ledger.scheduled:
-            return [{collective.overlap: 1} for collective in ledger.collectives]
+            return [self._unscheduled(collective) for collective in ledger.collectives]
         covered: dict[int, Amount] = defaultdict(float)
         needed: dict[int, Amount] = defaultdict(float)
         for kernel, seconds in zip(ledger.kernels, self.kernel_s, strict=True):
@@ -115,6 +115,12 @@ class Price:
             return {"tiled": 1} if collective.overlap == "tiled" else {"async": beside, "blocking": 1 - beside}
 
         return [shares(collective) for collective in ledger.collectives]
+
+    def _unscheduled(self, collective: Collective) -> dict[str, Amount]:
+        """DualPipe runs one microbatch's all-to-alls beside another's kernels."""
+        if collective.axes == ("ep",) and np.any(dual := self.ledger.pipeline.dual):
+            return {"blocking": 1 - dual, "async": 1 * dual}
+        return {collective.overlap: 1}
 
     @cached_property
     def _stretches(self) -> dict[tuple[str, str], _Stretch]:
@@ -151,10 +157,6 @@ class Price:
             exposed[part, phase] = added = dict(stretch.traffic_s)
             for overlap in added.keys() & free.keys():
                 added[overlap] = self._beside(added[overlap], window_s, free[overlap])
-            # DualPipe runs one microbatch's traffic beside another's kernels.
-            if part == "layers" and "blocking" in added and np.any(dual := pipeline.schedule == "dualpipe"):
-                paired_s = self._beside(added["blocking"], window_s, stack.overlap * (pipeline.stages > 1))
-                added["blocking"] = np.where(dual, paired_s, added["blocking"])
         return exposed
 
     def _beside(self, traffic_s: Amount, window_s: Amount, free: Amount) -> Amount:

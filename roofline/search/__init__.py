@@ -1,0 +1,101 @@
+"""Finds the best layouts, by pricing the formulas' ledger over whole grids of them."""
+
+import math
+from dataclasses import dataclass, replace
+
+from roofline.cluster import Cluster
+from roofline.errors import InputError
+from roofline.job import Job
+from roofline.layout import AXES, MAX_GPUS, Layout, parse_layout
+from roofline.search.grids import grids
+from roofline.search.pruning import add_promising
+from roofline.search.ranking import Choice, Ranking
+from roofline.search.space import Space
+from roofline.stack import Stack, load_stack
+from roofline.validity import check_gpus, check_layout, check_precision, divisors
+
+__all__ = ["Choice", "Found", "Space", "complete", "fewest_gpus", "search"]
+
+EVERYTHING = Space()
+PRICED_WHOLE = 2_000_000  # layouts; larger spaces are pruned
+
+
+@dataclass(frozen=True)
+class Found:
+    best: list[Choice]  # one for each mesh shape: those that fit by time, then the others by memory
+    frontier: list[Choice]  # each slower and smaller than the one before
+    searched: int  # distinct valid layouts priced
+
+
+def search(
+    job: Job,
+    cluster: Cluster,
+    gpus: int,
+    *,
+    stack: str | Stack = "jax",
+    space: Space = EVERYTHING,
+    ideal: bool = False,
+    memory_margin: float = 0.0,
+    priced_whole: float = PRICED_WHOLE,
+) -> Found:
+    check_gpus(gpus)
+    check_precision(job, cluster)
+    ranking = Ranking(job, cluster, load_stack(stack), ideal, memory_margin)
+    pieces = list(grids(job, cluster, gpus, ranking.stack, space))
+    prune = sum(math.prod(grid.shape) for grid in pieces) > priced_whole
+    for grid in pieces:
+        if prune and math.prod(grid.shape) > priced_whole / 10:
+            add_promising(ranking, grid)
+        else:
+            ranking.add(grid)
+    if not ranking.searched:
+        raise InputError(_nothing_valid(job, gpus, space))
+    return Found(ranking.best(), ranking.frontier(), ranking.searched)
+
+
+def _nothing_valid(job: Job, gpus: int, space: Space) -> str:
+    problem = f"No layout of {job.model.name} on {gpus:,} GPUs is valid for a batch of {job.batch:,} sequences"
+    if space != EVERYTHING:
+        return f"{problem} under these pins and bounds. Loosen them, or give one layout to see which rule it breaks."
+    return f"{problem}: tp, pp and cp cannot take up the GPUs that the batch does not. Try --batch={gpus}."
+
+
+def complete(
+    job: Job,
+    cluster: Cluster,
+    text: str,
+    *,
+    gpus: int | None = None,
+    stack: str | Stack = "jax",
+    ideal: bool = False,
+    memory_margin: float = 0.0,
+) -> Found:
+    """A written layout, with the best values that fit for the settings that it leaves out."""
+    given, plainest = parse_layout(text), Layout.of(text)
+    check_layout(job, replace(plainest, sp=given.get("sp", False)), gpus)
+    space = Space.of(dict.fromkeys(AXES, 1) | given)
+    return search(job, cluster, plainest.gpus, stack=stack, space=space, ideal=ideal, memory_margin=memory_margin)
+
+
+def fewest_gpus(
+    job: Job,
+    cluster: Cluster,
+    at_least: int = 1,
+    *,
+    stack: str | Stack = "jax",
+    space: Space = EVERYTHING,
+    memory_margin: float = 0.0,
+) -> Choice | None:
+    """The best layout on the fewest GPUs that the job fits on, among counts that the batch and the model suggest."""
+    # With Adam's moments on the host, a GPU still holds its share of the fp32 weights and gradients.
+    floor = max(at_least, math.ceil(8 * job.model.params / cluster.gpu.memory_bytes))
+    whole_nodes = {count for count in divisors(8 * job.batch) if count <= 8 or count % 8 == 0}
+    counts = whole_nodes | {size << shift for size in (1, 3) for shift in range(20)}
+    for gpus in sorted(count for count in counts if floor <= count <= min(MAX_GPUS, 64 * floor)):
+        try:
+            best = search(job, cluster, gpus, stack=stack, space=space, memory_margin=memory_margin).best[0]
+        except InputError:
+            continue
+        if best.fits:
+            return best
+    return None

@@ -1,0 +1,54 @@
+"""Predictions beside measured runs, through the same search, formulas and pricer as a sweep."""
+
+from pathlib import Path
+from typing import Any
+
+from roofline.errors import InputError
+from roofline.formulas import formula_ledger
+from roofline.report import FORMAT, Report, build_report
+from roofline.stack import load_stack
+from roofline.validation.runs import PUBLISHED, Run, Setup, Skipped, read_runs
+from roofline.validation.scores import Result, summarize
+
+
+def predict(setup: Setup) -> Report:
+    stack = load_stack(setup.stack)
+    layout = setup.layout(setup.cluster, stack)
+    ledger = formula_ledger(setup.job, layout, stack)
+    return build_report(ledger, setup.cluster, stack=stack, job=setup.job, layout=layout)
+
+
+def compared(run: Run, report: Report) -> Result:
+    timed = run.step_time_s and not run.oom
+    return {
+        "id": run.id,
+        "family": run.family,
+        "group": run.group,
+        "stack": run.setup.stack,
+        "gpu": run.setup.cluster.name,
+        "gpus": run.setup.gpus,
+        "layout": str(report.layout),
+        "predicted_step_time_s": report.step_time_s,
+        "predicted_step_time_range_s": list(report.step_time_range_s),
+        "predicted_memory_bytes": report.memory_bytes,
+        "fits": report.fits,
+        "step_time_s": run.step_time_s,
+        "peak_memory_bytes": run.peak_memory_bytes,
+        "oom": run.oom,
+        "error": report.step_time_s / run.step_time_s - 1 if timed and run.step_time_s else None,
+    }
+
+
+def validate(path: str | Path | None = None) -> dict[str, Any]:
+    """Predicts every good row of a table of runs, by default the published ones, and names the bad rows."""
+    runs, skipped = read_runs(path or PUBLISHED)
+    results = []
+    for run in runs:
+        try:
+            results.append(compared(run, predict(run.setup)))
+        except InputError as error:
+            skipped.append(Skipped(run.line, run.id, str(error)))
+    if not results:
+        raise InputError(f"No row of {path} can be predicted. Line {min(skipped).line}: {min(skipped).reason}")
+    bad_rows = [row._asdict() for row in sorted(skipped)]
+    return {"format": FORMAT, "runs": results, "skipped": bad_rows, "summary": summarize(results)}
