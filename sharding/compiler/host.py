@@ -17,7 +17,7 @@ def partition(program: Program) -> Compiled:
         text = without_stop(dump(program, stop=True))
     except CompileError:
         text = dump(program, stop=False)  # slower, but it does not depend on where XLA stops
-    return Compiled(text=text, log=worker_log(), mesh=program.mesh)
+    return Compiled.of(program, text, worker_log())
 
 
 def dump(program: Program, *, stop: bool) -> str:

@@ -15,8 +15,8 @@ def lower(fn: Callable[..., Any], args: Sequence[Any]) -> Program:
     jitted = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
     mesh = _mesh_of(args)
     # With a mesh in context, the function may name shardings by a bare PartitionSpec.
-    needs_context = mesh is not None and jax.sharding.get_abstract_mesh().empty
-    with jax.sharding.use_abstract_mesh(mesh) if needs_context else contextlib.nullcontext():
+    in_context = not jax.sharding.get_abstract_mesh().empty
+    with contextlib.nullcontext() if mesh is None or in_context else jax.sharding.use_abstract_mesh(mesh):
         # Lowered for CPUs, a ragged dot would become a dense one with many times the FLOPs.
         return xla.to_program(jitted.trace(*args).lower(lowering_platforms=("cuda",)))
 

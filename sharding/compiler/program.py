@@ -4,13 +4,18 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from roofline.errors import InputError, unknown
-
-COMPILERS = ("host", "cuda")
+from roofline.errors import InputError
 
 
 class CompileError(InputError):
     """XLA refused the program, crashed or ran out of time. The message is one line."""
+
+
+class Argument(NamedTuple):
+    """One parameter of the module, before partitioning."""
+
+    size: int  # elements over all devices
+    axes: tuple[str, ...] | None  # that it is split along; None where the compiler chooses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +24,7 @@ class Program:
 
     stablehlo: bytes
     mesh: dict[str, int]  # empty for one device
+    arguments: tuple[Argument, ...]
     # For each argument and result, whether the compiler chooses its sharding.
     free_arguments: tuple[bool, ...]
     free_results: tuple[bool, ...]
@@ -43,12 +49,12 @@ class Compiled:
     text: str  # the HLO module that one device runs
     log: str  # XLA's stderr
     mesh: dict[str, int]
+    arguments: tuple[Argument, ...] = ()
     memory: XlaMemory | None = None  # from the GPU compiler only
 
-
-def check_compiler(compiler: str) -> None:
-    if compiler not in COMPILERS:
-        raise unknown("compiler", compiler, COMPILERS)
+    @classmethod
+    def of(cls, program: Program, text: str, log: str, memory: XlaMemory | None = None) -> "Compiled":
+        return cls(text=text, log=log, mesh=program.mesh, arguments=program.arguments, memory=memory)
 
 
 def first_line(message: str) -> str:

@@ -23,6 +23,7 @@ from roofline.errors import InputError
 from sharding.compiler.program import CompileError, first_line
 
 T = TypeVar("T")
+_LONGEST_S = 1e6
 
 
 class Worker:
@@ -48,7 +49,7 @@ class Worker:
         """`function(*args)` in the worker. The function must be importable."""
         request = pickle.dumps(pickle.dumps((function, args)))
         late = threading.Event()
-        timer = threading.Timer(timeout_s or threading.TIMEOUT_MAX, lambda: (late.set(), self.kill()))
+        timer = threading.Timer(min(timeout_s or _LONGEST_S, _LONGEST_S), self._give_up, [late])
         timer.daemon = True
         try:
             timer.start()
@@ -69,13 +70,17 @@ class Worker:
     def kill(self) -> None:
         """Ends the process. Another thread may call this; the call in progress then fails."""
         self._process.kill()
+        self._process.wait()
 
     def close(self) -> None:
         self.kill()
         with contextlib.suppress(OSError), self._process:  # closes the pipes and waits
             pass
-        self._process.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _give_up(self, late: threading.Event) -> None:
+        late.set()
+        self.kill()
 
     def _exchange(self, request: bytes) -> tuple[Any, Exception | None]:
         assert self._process.stdin and self._process.stdout
@@ -108,8 +113,7 @@ class Pool:
         try:
             yield worker
         finally:
-            if worker.alive:
-                self._idle.append(worker)
+            self._idle.append(worker)  # one that has died is cleared away when its turn comes
 
     def close(self) -> None:
         while self._idle:

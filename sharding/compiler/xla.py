@@ -1,6 +1,8 @@
 """Every use of JAX's semi-private API. The tests hold it to an ordinary compile on 8 host devices."""
 
 import io
+import math
+import re
 from typing import Any
 
 import jax
@@ -9,18 +11,18 @@ from jax._src.interpreters import mlir, pxla
 from jax.extend import backend
 from jax.extend.mlir import ir
 from jaxlib import xla_client
+from jaxlib.mlir.dialects import sdy
 
-from sharding.compiler.program import Program, XlaMemory
+from sharding.compiler.program import Argument, Program, XlaMemory
 
 # XLA parses this call's missing configuration soon after it partitions, and gives up before the slow code generation.
 # The operand must be a matrix: a scalar crashes the process.
-STOP_TARGET = "Eigh"
-_STOP = f"""
-func.func @stop() -> tensor<2xf32> {{
+_STOP = """
+func.func @stop() -> tensor<2xf32> {
   %0 = stablehlo.constant dense<[[2.0, 7.0], [7.0, 1.828]]> : tensor<2x2xf32>
-  %1:2 = stablehlo.custom_call @{STOP_TARGET}(%0) : (tensor<2x2xf32>) -> (tensor<2x2xf32>, tensor<2xf32>)
+  %1:2 = stablehlo.custom_call @Eigh(%0) : (tensor<2x2xf32>) -> (tensor<2x2xf32>, tensor<2xf32>)
   return %1#1 : tensor<2xf32>
-}}
+}
 """
 
 
@@ -34,25 +36,36 @@ def to_program(lowered: Any) -> Program:
     return Program(
         stablehlo=bytecode.getvalue(),
         mesh=_mesh(module),
+        arguments=_arguments(module),
         free_arguments=free_arguments,
         free_results=free_results,
-        shardy=jax.config.jax_use_shardy_partitioner,
+        shardy=jax.config.values.get("jax_use_shardy_partitioner", True),
         options=dict(lowered._lowering._compiler_options_kvs),
     )
 
 
 def _mesh(module: Any) -> dict[str, int]:
     """The first mesh of the module that covers every device."""
-    from jaxlib.mlir.dialects import sdy
-
     devices = module.operation.attributes["mhlo.num_partitions"].value
     for operation in module.body.operations:
         if operation.operation.name == "sdy.mesh":
             axes = map(sdy.MeshAxisAttr, sdy.MeshAttr(operation.attributes["mesh"]).axes)
             mesh = {axis.name: axis.size for axis in axes}
-            if mesh and np.prod(list(mesh.values())) == devices:
+            if mesh and math.prod(mesh.values()) == devices:
                 return mesh
     return {"devices": devices} if devices > 1 else {}
+
+
+def _arguments(module: Any) -> tuple[Argument, ...]:
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    types = main.type.inputs
+    attributes = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else [{}] * len(types)
+
+    def axes(each: Any) -> tuple[str, ...] | None:
+        return tuple(re.findall(r'"([^"]*)"', str(each["sdy.sharding"]))) if "sdy.sharding" in each else None
+
+    sizes = [math.prod(getattr(each, "shape", ())) for each in types]
+    return tuple(map(Argument, sizes, map(axes, attributes)))
 
 
 def compile_on_host(program: Program, flags: dict[str, Any], *, stop: bool) -> None:
@@ -76,7 +89,7 @@ def compile_for_devices(program: Program, devices: list[Any], flags: dict[str, A
             executable_devices=xla_client.DeviceList(tuple(devices)),
             compile_options=options,
         )
-    return executable.get_hlo_text(), memory_of(executable.get_compiled_memory_stats())
+    return executable.hlo_modules()[0].to_string(), memory_of(executable.get_compiled_memory_stats())
 
 
 def memory_of(stats: Any) -> XlaMemory:
@@ -101,7 +114,7 @@ def _options(program: Program, device_ids: np.ndarray, flags: dict[str, Any], ex
 
 def _append_stop(module: Any) -> None:
     """Makes the stopping call one more result of `main`, so that no pass can drop it."""
-    main = ir.SymbolTable(module.operation)["main"]
+    main: Any = ir.SymbolTable(module.operation)["main"]
     donor = ir.Module.parse(_STOP)
     constant, call, _ = donor.body.operations[0].regions[0].blocks[0].operations
     body = main.regions[0].blocks[0].operations

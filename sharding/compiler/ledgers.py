@@ -1,0 +1,57 @@
+"""From a compiled program to its ledger, with its waste marked."""
+
+from dataclasses import replace
+
+from roofline.job import Job
+from roofline.layout import Layout
+from roofline.ledger import Ledger
+from sharding.compiler import compile_program
+from sharding.compiler.program import Compiled
+from sharding.findings.marking import mark_waste
+from sharding.hlo import Reading, parse_module, read_module
+
+
+def read_compiled(compiled: Compiled) -> Reading:
+    module = parse_module(compiled.text)
+    reading = read_module(module, mesh=compiled.mesh or None, source="cuda" if compiled.memory else "host")
+    return replace(reading, ledger=mark_waste(module, reading, log=compiled.log, arguments=compiled.arguments))
+
+
+def program_ledger(compiled: Compiled) -> Ledger:
+    """The ledger of any function."""
+    ledger = read_compiled(compiled).ledger
+    return replace(ledger, memory=compiled.memory._asdict()) if compiled.memory else ledger
+
+
+def compile_layout(job: Job, layout: Layout, target: str | None) -> Compiled:
+    """Traces and compiles the built-in step. Runs in a worker."""
+    import jax
+
+    from sharding.compiler.lowering import lower
+    from sharding.train import abstract_step
+
+    try:
+        return compile_program(lower(*abstract_step(job, layout)), target)
+    finally:
+        jax.clear_caches()  # or a long sweep's worker keeps every trace
+
+
+def layout_ledger(job: Job, layout: Layout, target: str | None) -> Ledger:
+    """The ledger of the built-in step. Runs in a worker."""
+    from sharding.train import step_ledger
+
+    compiled = compile_layout(job, layout, target)
+    reading = read_compiled(compiled)
+    ledger = step_ledger(reading, job, layout)
+    if compiled.memory:
+        return replace(ledger, memory=_corrected(ledger.memory, sum(compiled.memory) - reading.ledger.memory_bytes))
+    return ledger
+
+
+def _corrected(memory: dict[str, float], excess: float) -> dict[str, float]:
+    """XLA gives a total and no parts, so what it holds beyond our buffers goes to the least certain part."""
+    memory = dict(memory)
+    for part in ("workspace", "activations", "gradients"):
+        change = max(excess, -memory.get(part, 0))
+        memory[part], excess = memory.get(part, 0) + change, excess - change
+    return memory

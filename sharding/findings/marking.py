@@ -1,0 +1,44 @@
+"""Marks a ledger with the waste that its program's structure shows. This knows no hardware, so it can be cached."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from roofline.ledger import Ledger, Suspect, Work
+from sharding.compiler.program import Argument
+from sharding.findings.flow import Flow
+from sharding.findings.gathers import gathered_to_slice, rematerialized
+from sharding.findings.loops import reduced_in_loop
+from sharding.findings.replication import repeated_compute, replicated_arguments, split_axes
+from sharding.hlo import Module, Reading
+from sharding.hlo.reading import _kernel_program
+from sharding.hlo.topology import Topology
+
+W = TypeVar("W", bound=Work)
+
+
+def mark_waste(module: Module, reading: Reading, *, log: str = "", arguments: Sequence[Argument] = ()) -> Ledger:
+    """`log` is XLA's stderr and `arguments` the caller's shardings. A dump comes with neither."""
+    ledger, topology = reading.ledger, Topology(module, reading.ledger.mesh)
+    if topology.devices == 1:
+        return ledger
+    program = _kernel_program(module, topology)
+    flow = Flow(program, topology, split_axes(module, program, topology, arguments))
+    sliced = gathered_to_slice(flow)
+    remade, lost = rematerialized(flow, log, sliced)
+    marks = repeated_compute(flow) | reduced_in_loop(flow) | sliced | remade  # the more specific cause comes later
+    by_name = {flow.kernel[op].instruction.name: suspect for op, suspect in marks.items()}
+    notes = (
+        f"XLA warned of an involuntary full rematerialization of {shape}; no gather is left of it." for shape in lost
+    )
+    return replace(
+        ledger,
+        kernels=_marked(ledger.kernels, by_name),
+        collectives=_marked(ledger.collectives, by_name),
+        replicated=replicated_arguments(module, program, flow),
+        notes=(*ledger.notes, *notes),
+    )
+
+
+def _marked(entries: tuple[W, ...], suspects: dict[str, Suspect]) -> tuple[W, ...]:
+    return tuple(replace(each, suspect=suspects[each.name]) if each.name in suspects else each for each in entries)

@@ -1,0 +1,90 @@
+"""Arguments that many GPUs hold in full, and matmuls that many GPUs run on the same operands."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from roofline.ledger import Replicated, Suspect
+from sharding.compiler.program import Argument
+from sharding.findings.flow import NOWHERE, REARRANGING, Axes, Flow, passed_on
+from sharding.hlo import Instruction, Module
+from sharding.hlo.devices import as_groups, axes_of, parse_groups
+from sharding.hlo.graph import Block, Op, Value
+from sharding.hlo.syntax import integers
+from sharding.hlo.topology import Topology
+
+_MIN_BYTES = 1_000_000
+_TILED = re.compile(r"\{devices=\[([\d,]++)\]<=(\S++) last_tile_dim_replicate\}")
+_NAMED = re.compile(r"\{mesh\[[^\]]*+\], \[([^\]]*+)\]")
+
+
+def split_axes(module: Module, program: Block, topology: Topology, arguments: Sequence[Argument]) -> dict[Value, Axes]:
+    """The axes that each argument is split along, where the caller or the module's annotations say."""
+    parameters = module.entry.parameters
+    if len(parameters) != len(program.inputs):  # they are one tuple
+        return {}
+    if len(arguments) == len(parameters):
+        found = [_declared(argument, value) for argument, value in zip(arguments, program.inputs, strict=True)]
+    else:
+        found = [_annotated(parameter, topology) for parameter in parameters]
+    known = zip(program.inputs, found, strict=True)
+    return {value: axes for value, axes in known if axes is not None and axes <= topology.mesh.keys()}
+
+
+def _declared(argument: Argument, local: Value) -> Axes | None:
+    if local.shape.size == argument.size:
+        return NOWHERE
+    return frozenset(argument.axes) if argument.axes else None
+
+
+def _annotated(parameter: Instruction, topology: Topology) -> Axes | None:
+    sharding = parameter.attributes.get("sharding", "")
+    if sharding == "{replicated}":
+        return NOWHERE
+    if named := _NAMED.match(sharding):
+        return frozenset(re.findall(r"'([^']*)'", named[1]))
+    if not (tiled := _TILED.fullmatch(sharding)):
+        return None
+    copies = integers(tiled[1])[-1]
+    try:
+        members = parse_groups(f"[{topology.devices // copies},{copies}]<={tiled[2]}")
+        shared = axes_of(as_groups(members, topology.devices), topology.mesh) if members else ()
+    except (ValueError, ArithmeticError, LookupError):
+        return None
+    whole = math.prod(topology.mesh.get(axis, 1) for axis in shared) == copies
+    return frozenset(topology.mesh) - frozenset(shared) if whole else None
+
+
+def replicated_arguments(module: Module, program: Block, flow: Flow) -> tuple[Replicated, ...]:
+    found = []
+    for parameter, value in zip(module.entry.parameters, program.inputs, strict=False):
+        large = value.shape.bytes >= _MIN_BYTES and not value.on_host
+        if large and (axes := flow.everywhere - flow.varies(value)) and not _is_batch(flow, value):
+            places = (module.where(op.source) for op in flow.users[value])
+            name = parameter.op_name or parameter.name
+            found.append(Replicated(name, value.shape.bytes, flow.in_order(axes), next(filter(None, places), "")))
+    return tuple(found)
+
+
+def _is_batch(flow: Flow, value: Value) -> bool:
+    """Tensor parallelism replicates its input by design. By convention, that is the `x` of `x @ w`."""
+    while len(users := flow.users[value]) == 1 and users[0].opcode in REARRANGING:
+        value = passed_on(users[0], value)[0]
+    products = [op for op in users if _is_heavy(op) and op.phase == "forward"]
+    updated = any(flow.kernel[op].phase == "optimizer" or op.opcode == "subtract" for op in users)
+    return bool(products) and not updated and all(op.inputs[0] is value for op in products)
+
+
+def _is_heavy(op: Op) -> bool:
+    if op.opcode == "custom-call":
+        return op.instruction.target.startswith(("__cublas", "__cudnn"))
+    return op.opcode in ("dot", "ragged-dot", "convolution", "fft")
+
+
+def repeated_compute(flow: Flow) -> dict[Op, Suspect]:
+    """Only heavy work: every data-parallel step repeats its optimizer, and tensor parallelism its norms."""
+    marks = {}
+    for op in flow.kernel:
+        if _is_heavy(op) and (axes := flow.everywhere - flow.varies(*op.inputs)):
+            marks[op] = Suspect("repeated-compute", "", 1 - 1 / flow.size(axes), flow.in_order(axes))
+    return marks
