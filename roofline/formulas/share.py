@@ -89,8 +89,9 @@ class Share:
 
     @cached_property
     def end_runs(self) -> Amount:
-        """The mean stage's runs of the embedding, and of the head."""
-        return self.microbatches / self.layout.pp
+        """The mean stage's runs of the embedding, and of the head. An SPMD pipeline's stages take turns at them."""
+        runs = self.microbatches / self.layout.pp
+        return np.where(spmd, np.ceil(runs), runs) if np.any(spmd := self.layout.spmd_pipeline) else runs
 
     @cached_property
     def vocab(self) -> Amount:
@@ -121,7 +122,7 @@ class Share:
                 Block("mlp", model.mlp, model.layers, held, runs, layout.tp),
             ]
         dense = model.mlp_layers / layout.pp
-        dense_runs = dense * self.microbatches
+        dense_runs = model.mlp_layers * self.end_runs
         blocks = [
             Block("attention", model.attention, model.layers, held + dense, runs + dense_runs, layout.tp),
             Block("mlp", model.mlp, model.mlp_layers, dense, dense_runs, layout.tp),
@@ -176,7 +177,7 @@ class Share:
         layers = sum(block.params * block.held for block in self.blocks if block.routed == routed)
         if routed:
             return layers
-        tables = (1 if model.tied else 2) * self.table_params / self.layout.pp + model.positions * model.d_model
+        tables = ((1 if model.tied else 2) * self.table_params + model.positions * model.d_model) / self.layout.pp
         return layers + tables + self.attention.held * model.layer_vector_params + model.norm_params
 
     @property

@@ -22,6 +22,7 @@ def traffic(share: Share) -> Iterator[Collective]:
     yield from _once_a_step(share)
     if np.any(layout.tp > 1):
         yield from _tensor_parallel(share)
+        yield from _unsplit_gradients(share)
     if np.any(layout.cp > 1):
         yield from _context_parallel(share)
     if share.model.moe_layers:
@@ -66,12 +67,16 @@ def _fsdp(share: Share) -> Iterator[Collective]:
         yield weights
         yield replace(weights, phase="backward")
         yield _of_gradients(share, weights, "reduce-scatter", block.runs * pieces * scatters)
-    tables: list[tuple[str, Part]] = [("embedding", "embed"), ("head", "head")]
-    for name, part in tables:
-        weights = _move(share, f"{name} weights", "all-gather", "fsdp", share.table_params)
+    for name, part, params in _tables(share):
+        weights = _move(share, f"{name} weights", "all-gather", "fsdp", params)
         weights = replace(weights, overlap="async", part=part, count=share.end_runs * gathers)
         yield weights
         yield _of_gradients(share, weights, "reduce-scatter", share.end_runs * scatters)
+
+
+def _tables(share: Share) -> list[tuple[str, Part, Amount]]:
+    positions = share.model.positions * share.model.d_model
+    return [("embedding", "embed", share.table_params + positions), ("head", "head", share.table_params)]
 
 
 def _once_a_step(share: Share) -> Iterator[Collective]:
@@ -112,7 +117,22 @@ def _tensor_parallel(share: Share) -> Iterator[Collective]:
     sharing = np.maximum(layout.tp // model.kv_heads, 1)
     heads = _move(share, "keys and values", "all-gather", "tp", 2 * share.tokens * model.head_dim)
     heads = replace(heads, groups=Strided(((sharing, layout.strides["tp"]),)))
-    yield from _there_and_back(heads, share.passes(share.attention, "elementwise"))
+    yield from _there_and_back(heads, share.passes(share.attention, "qkv"))
+
+
+def _unsplit_gradients(share: Share) -> Iterator[Collective]:
+    """A weight that every tp rank holds whole, and applies to its own tokens, has a gradient to sum once a step."""
+    model, layout = share.model, share.layout
+    params = layout.sp * (
+        model.positions * model.d_model / layout.pp + share.attention.held * model.layer_vector_params
+    )
+    for block in share.blocks:
+        for matrix in (matrix for matrix in block.matrices if matrix.split == "none"):
+            params = params + matrix.params * block.held * (layout.sp | (matrix.name == "router"))
+    shards, replicas = share.shards(routed=False)
+    owned = params / (shards * np.where(layout.zero == 1, replicas, 1))
+    weights = replace(_move(share, "unsplit weights", "all-gather", "tp", owned), overlap="async", part="step")
+    yield _of_gradients(share, weights, "all-reduce", 1)
 
 
 def _enter(
@@ -155,11 +175,14 @@ def _context_parallel(share: Share) -> Iterator[Collective]:
     hop = replace(_move(share, "keys and values", "collective-permute", "cp", head * kv_heads), overlap="async")
     uses = layout.cp_kind == "ring"
     yield from _there_and_back(hop, share.passes(block, "attn"), (cp - 1) * uses)
-    yield replace(hop, name="key and value gradients", phase="backward", count=block.runs * cp * uses)
+    yield replace(hop, name="key and value gradients", phase="backward", count=block.runs * (cp - 1) * uses)
 
-    heads = model.heads / layout.tp + np.lcm(kv_heads.astype(int), cp)
-    swap = _move(share, "heads for tokens", "all-to-all", "cp", head * heads / 4)  # q, k, v and the output
-    yield from _there_and_back(swap, share.passes(block, "elementwise"), 4 * (layout.cp_kind == "all_to_all"))
+    # Key-value heads are repeated until every rank can have some.
+    heads, uses = model.heads / layout.tp, layout.cp_kind == "all_to_all"
+    qkv = share.tokens * heads * model.qk_dim + head * np.lcm(kv_heads.astype(int), cp)
+    for output, elements, arrays in (("qkv", qkv / 3, 3), ("attn", share.tokens * heads * model.head_dim, 1)):
+        swap = _move(share, "heads for tokens", "all-to-all", "cp", elements)
+        yield from _there_and_back(swap, share.passes(block, output), arrays * uses)
 
 
 def _expert_parallel(share: Share) -> Iterator[Collective]:
@@ -172,6 +195,14 @@ def _expert_parallel(share: Share) -> Iterator[Collective]:
         shared = replace(_move(share, f"expert {name}", kind, "tp", sent * layout.etp), groups=split)
         yield from _there_and_back(shared, share.passes(block, output))
 
+    # Without sequence parallelism, the ranks put their routed tokens together again, and so their gradients.
+    if np.any(rejoins := np.logical_not(layout.sp) & (layout.tp > 1)):
+        tokens = _move(share, "expert outputs", "all-gather", "tp", share.tokens * model.d_model)
+        tokens = replace(tokens, count=block.runs * rejoins)
+        yield tokens
+        yield replace(tokens, phase="recompute", count=tokens.count * (model.norm_at != "pre"))
+        yield replace(tokens, phase="backward")
+
 
 def _pipeline(share: Share) -> Iterator[Collective]:
     layout, spmd = share.layout, share.layout.spmd_pipeline
@@ -180,3 +211,27 @@ def _pipeline(share: Share) -> Iterator[Collective]:
     yield from _there_and_back(hop, iter([("forward", ticks(share.pipeline) * spmd)]))
     hops = share.microbatches * layout.virtual * np.logical_not(spmd)
     yield from _there_and_back(replace(hop, overlap="async"), iter([("forward", hops)]))
+    if np.any(spmd):
+        yield from _ends_of_spmd_pipeline(share, hop.bytes / share.job.itemsize)
+
+
+def _ends_of_spmd_pipeline(share: Share, activations: Amount) -> Iterator[Collective]:
+    """Each stage stores a piece of what precedes and follows the pipeline, and runs all of it for some microbatches."""
+    model, layout, spmd = share.model, share.layout, share.layout.spmd_pipeline
+    for name, kind in (("to the first", "all-gather"), ("from the last", "reduce-scatter")):
+        dealt = _move(share, f"microbatches {name} stage", kind, "pp", activations * share.end_runs * layout.pp)
+        yield from _there_and_back(dealt, iter([("forward", 1 * spmd)]))
+
+    def fetched(name: str, part: Part, params: Amount, uses: int) -> Iterator[Collective]:
+        piece = params / np.where(layout.zero == 2, 1, layout.fsdp)
+        weights = _move(share, f"{name} weights", "all-gather", "pp", piece)
+        weights = replace(weights, overlap="async", part=part, count=share.end_runs * uses * spmd)
+        yield weights
+        if part == "layers":
+            yield replace(weights, phase="backward")
+        yield _of_gradients(share, weights, "reduce-scatter", weights.count)
+
+    for name, part, params in _tables(share):
+        yield from fetched(name, part, params, 1)
+    if model.moe_layers and model.mlp_layers:
+        yield from fetched("leading layer", "layers", sum(block.params for block in share.blocks[:2]), model.mlp_layers)

@@ -119,7 +119,7 @@ class LatentAttention(_Attention):
         k, v = jnp.split(_by_head(kv, 2 * model.head_dim, place), 2, axis=-1)
         if model.rope_dim:
             with jax.named_scope("rope key"):
-                k_rope = _by_head(checkpoint_name(place.gather(k_rope, "heads"), "qkv"), model.rope_dim, place)
+                k_rope = _by_head(checkpoint_name(place.gather(k_rope, "heads"), "elementwise"), model.rope_dim, place)
             k = jnp.concatenate([k, jnp.broadcast_to(k_rope, (*k.shape[:-1], model.rope_dim))], axis=-1)
         q, k = self.normed("full", q, k.reshape(q.shape))
         q, k = self.normed("head", _by_head(q, model.qk_dim, place), _by_head(k, model.qk_dim, place))

@@ -1,12 +1,12 @@
 """Causal attention over a sequence that context parallelism has split. All of it runs on one GPU's arrays."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -132,7 +132,7 @@ def _attend_by_heads(plan: _Local, q: Array, k: Array, v: Array, sinks: Array | 
         with jax.named_scope("heads"):
             return checkpoint_name(lax.all_to_all(x, plan.axes, split, join, tiled=True), kept_as)
 
-    repeats = plan.ranks // int(np.gcd(plan.ranks, k.shape[2]))
+    repeats = plan.ranks // math.gcd(plan.ranks, k.shape[2])
     k, v = (jnp.repeat(x, repeats, axis=2) for x in (k, v))
     q, k, v = (trade(x, 2, 1, "qkv") for x in (q, k, v))
     if sinks is not None:
@@ -140,13 +140,19 @@ def _attend_by_heads(plan: _Local, q: Array, k: Array, v: Array, sinks: Array | 
     return trade(_attend(plan, q, k, v, sinks, window), 1, 2, "attn")
 
 
+def _kernel(place: Placement) -> Flash | Naive:
+    job, keeps = place.job, place.layout.keeps
+    if job.attention == "flash":
+        return Flash(job.model.attention_pairs(job.seq_len) / job.seq_len**2)
+    # A remat list that keeps attention's output does not keep its scores.
+    return Naive(stores=bool(keeps("elementwise") or not keeps("attn")))
+
+
 def attend(q: Array, k: Array, v: Array, sinks: Array | None, window: Array, place: Placement) -> Array:
     """Queries [W, T, B, S, H, width] attend to the keys at most `window` [W] back."""
-    job, ranks = place.job, place.size("context")
-    kernel = Flash(job.model.attention_pairs(job.seq_len) / job.seq_len**2) if job.attention == "flash" else Naive()
-    kind = place.layout.cp_kind if ranks > 1 else None
-    plan = {"ring": _Ring, "all_gather": _Gathered}.get(kind or "", _Local)
-    core = partial(
-        _attend_by_heads if kind == "all_to_all" else _attend, plan(kernel, job.seq_len, ranks, place.rules["context"])
-    )
-    return place.local(core, "heads")(q, k, v, sinks, place.spread(window, "heads"))
+    ranks = place.size("context")
+    kind = place.layout.cp_kind if ranks > 1 else ""
+    plan = {"ring": _Ring, "all_gather": _Gathered}.get(kind, _Local)
+    core = _attend_by_heads if kind == "all_to_all" else _attend
+    local = partial(core, plan(_kernel(place), place.job.seq_len, ranks, place.rules["context"]))
+    return place.local(local, "heads")(q, k, v, sinks, place.spread(window, "heads"))

@@ -38,7 +38,7 @@ class Layer(nnx.Module):
         """`number` [W] is which of the model's layers this is for each worker."""
         with jax.named_scope("attention"):
             x = self.attention_norm(x, lambda y: self.attention(y, _window(number, place), place))
-        with jax.named_scope("experts" if isinstance(self.mlp, Mixture) else "mlp"):
+        with jax.named_scope("mixture" if isinstance(self.mlp, Mixture) else "mlp"):
             return self.mlp_norm(x, lambda y: self.mlp(y, place))
 
 

@@ -91,8 +91,8 @@ class Mixture(nnx.Module):
         up, down = model.expert
         self.gated = model.gated
         self.router = Linear(make, model.router[0], "routed")
-        self.up = ExpertMatrices(make, model.experts, up, gate_segments(up, model.gated))
-        self.down = ExpertMatrices(make, model.experts, down)
+        self.expert_up = ExpertMatrices(make, model.experts, up, gate_segments(up, model.gated))
+        self.expert_down = ExpertMatrices(make, model.experts, down)
         self.shared = Mlp(make, model.shared, model.gated) if model.shared else None
 
     def __call__(self, x: Array, place: Placement) -> Array:
@@ -100,12 +100,12 @@ class Mixture(nnx.Module):
         logits = self.router(own, place, exact=True)
         with jax.named_scope("dispatch"):
             slots, routes = place.local(lambda *args: _dispatch(*args, place), "routed")(own, lax.stop_gradient(logits))
-        hidden = self.up(slots, place)
-        if self.up.bias is not None:
-            hidden = hidden + per_token(self.up.bias, hidden)
-        slots = self.down(activate(checkpoint_name(hidden, "up"), self.gated), place)
+        hidden = self.expert_up(slots, place)
+        if self.expert_up.bias is not None:
+            hidden = hidden + per_token(self.expert_up.bias, hidden)
+        slots = self.expert_down(activate(checkpoint_name(hidden, "up"), self.gated), place)
         with jax.named_scope("combine"):
-            bias = None if self.down.bias is None else self.down.bias.get_value()
+            bias = None if self.expert_down.bias is None else self.expert_down.bias.get_value()
             y = place.local(lambda *args: _combine(*args, place), "routed")(slots, bias, logits, routes)
             y = place.resplit(y, "routed", "seq")
         return y if self.shared is None else y + self.shared(x, place)

@@ -63,18 +63,22 @@ def _gradients(q: Array, k: Array, v: Array, probs: Array, dout: Array, delta: A
     return contract(dscores, k, -1, -2), contract(dscores, q, -2, -2), contract(probs.astype(q.dtype), dout, -2, -2)
 
 
+@dataclass(frozen=True)
 class Naive:
-    """Every score is computed, and the probabilities are stored for the backward pass."""
+    """Every score is computed and written to memory. Unless it `stores` them, the backward pass does so again."""
+
+    stores: bool
 
     def forward(self, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Attended, Any]:
         length = q.shape[1]
         q, k, v = (_fold(x, k.shape[2]) for x in (q, k, v))
         probs, lse = _softmax(_scores(q, k, mask, q.dtype), q.dtype)
-        return Attended(_unfold(contract(probs, v, -1, -2), length), _unfold(lse, length)), (probs, lse)
+        attended = Attended(_unfold(contract(probs, v, -1, -2), length), _unfold(lse, length))
+        return attended, (probs, lse) if self.stores else ()
 
     def backward(self, q: Array, k: Array, v: Array, mask: Mask, whole: Attended, dout: Array, saved: Any) -> Any:
         q, k, v, out, lse, dout = (_fold(x, k.shape[2]) for x in (q, k, v, *whole, dout))
-        probs, own_lse = saved
+        probs, own_lse = saved or _softmax(_scores(q, k, mask, q.dtype), q.dtype)
         delta = jnp.sum(out.astype(jnp.float32) * dout, -1)
         dq, dk, dv = _gradients(q, k, v, probs * jnp.exp(own_lse - lse)[..., None], dout, delta)
         return _unfold(dq, len(mask.queries)), _unfold(dk, len(mask.keys)), _unfold(dv, len(mask.keys))
@@ -94,6 +98,13 @@ class Flash:
         return jax.named_scope(f"fused_attention[keep={self.keep:.9f}]")
 
     def forward(self, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Attended, Any]:
+        # JAX lifts what does not change, such as each block's mask, out of enclosing scans and stores it. It does not
+        # look inside a function with its own derivative, even one that is never taken.
+        sealed = jax.custom_vjp(self._forward)
+        sealed.defvjp(lambda *args: (self._forward(*args), None), lambda *_: (None,) * 4)
+        return sealed(q, k, v, mask), ()
+
+    def _forward(self, q: Array, k: Array, v: Array, mask: Mask) -> Attended:
         def visit(so_far: Attended, block: tuple[Array, Array, Array]) -> tuple[Attended, None]:
             k, v, keys = block
             probs, lse = _softmax(_scores(rows, k, mask._replace(keys=keys), jnp.float32), q.dtype)
@@ -104,7 +115,7 @@ class Flash:
             shape = rows.shape[:-1]
             nothing = Attended(jnp.zeros((*shape, v.shape[-1]), jnp.float32), jnp.full(shape, MASKED, jnp.float32))
             (out, lse), _ = lax.scan(visit, nothing, _blocks(k, v, mask.keys))
-            return Attended(_unfold(out.astype(q.dtype), q.shape[1]), _unfold(lse, q.shape[1])), ()
+            return Attended(_unfold(out.astype(q.dtype), q.shape[1]), _unfold(lse, q.shape[1]))
 
     def backward(self, q: Array, k: Array, v: Array, mask: Mask, whole: Attended, dout: Array, saved: Any) -> Any:
         def visit(dq: Array, block: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:

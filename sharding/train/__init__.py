@@ -2,13 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
+from sharding.train.ledger import step_ledger
+
 if TYPE_CHECKING:
     from jax.sharding import AbstractMesh, Mesh
 
     from roofline.job import Job
     from roofline.layout import Layout
 
-__all__ = ["abstract_step"]
+__all__ = ["abstract_step", "step_ledger"]
 
 
 def abstract_step(job: "Job", layout: "Layout", mesh: "Mesh | AbstractMesh | None" = None) -> tuple[Any, tuple]:

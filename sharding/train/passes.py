@@ -82,11 +82,11 @@ class Passes:
             embedding, own = self._module("embed", sums["embed"])
             return sums | {"embed": own}, embedding(tokens, self.place)
 
-    def leading(self, sums: Tree, x: Array) -> tuple[Tree, Array]:
+    def leading(self, sums: Tree, x: Array, first_slot: Array | int = 0) -> tuple[Tree, Array]:
         """The dense layers with which a mixture starts, if it does."""
         if "leading" not in self.graphs:
             return sums, x
-        return self._stack("leading", sums, x, jnp.int32(0), jnp.zeros_like(self.place.index("worker")))
+        return self._stack("leading", sums, x, jnp.int32(first_slot), jnp.zeros_like(self.place.index("worker")))
 
     def layers(self, sums: Tree, x: Array, chunk: Array | None = None) -> tuple[Tree, Array]:
         """Each worker's stage. `chunk` [stages] says which of its chunks, if it has several."""

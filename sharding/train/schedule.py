@@ -4,6 +4,7 @@ All stages of that program do the same work. So the parts that belong to no stag
 dense layers and the head) are stored cut among the stages, and each stage runs them on its share of the microbatches.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,7 +33,9 @@ def pipelined(passes: Passes, sums: Tree, batch: Batch, seed: Array) -> tuple[Tr
     """GPipe: every forward pass, then every backward pass. Only the head turns around at once, to free its logits."""
 
     def body(sums: Tree, xs: Array) -> tuple[Tree, Array]:
-        return _circulate(passes, *lax.scan(passes.leading, sums, xs))
+        # Were the slot a constant, JAX would lift the gathers out of the loop and keep every leading layer whole.
+        slots = jnp.zeros(len(xs), jnp.int32)
+        return _circulate(passes, *lax.scan(lambda sums, inputs: passes.leading(sums, *inputs), sums, (xs, slots)))
 
     def head(sums: Tree, inputs: tuple[Array, Array]) -> tuple[Tree, tuple[Array, Array]]:
         loss, sums, dx = backpropagate(lambda sums, x: passes.head(sums, x, inputs[1]), sums, seed, inputs[0])
@@ -58,18 +61,20 @@ def _circulate(passes: Passes, sums: Tree, xs: Array) -> tuple[Tree, Array]:
     stages, laps, microbatches = layout.pp, layout.virtual, layout.microbatches(place.job.batch)
     first_stage = (place.index("worker") < place.size("worker") // stages)[:, None, None, None]
 
-    def tick(carry: tuple[Tree, Array], time: Array) -> tuple[tuple[Tree, Array], Array]:
-        with jax.named_scope("feed"):
-            fresh = lax.dynamic_index_in_dim(waiting, time // (stages * laps) * stages + time % stages, 2, False)
-            x = jnp.where(first_stage & (time // stages % laps == 0), fresh, carry[1])
+    @partial(jax.checkpoint, prevent_cse=False)  # or the choice would be saved for every element
+    def choose(time: Array, fresh: Array, passed_on: Array) -> Array:
+        return jnp.where(first_stage & (time // stages % laps == 0), fresh, passed_on)
+
+    def tick(carry: tuple[Tree, Array], inputs: tuple[Array, Array]) -> tuple[tuple[Tree, Array], Array]:
+        time, fresh = inputs
         chunk = (time - place.index("stage")) // stages % laps if laps > 1 else None
-        sums, y = passes.layers(carry[0], x, chunk)
+        sums, y = passes.layers(carry[0], choose(time, fresh, carry[1]), chunk)
         return (sums, _hop(y, place)), y
 
     with jax.named_scope("pipeline"):
-        waiting = _enter(xs, place)
+        times = jnp.arange(microbatches * laps + stages - 1)
         idle = place.constrain(jnp.zeros(xs.shape[1:], xs.dtype), "worker", "seq")
-        (sums, _), ys = lax.scan(tick, (sums, idle), jnp.arange(microbatches * laps + stages - 1))
+        (sums, _), ys = lax.scan(tick, (sums, idle), (times, _enter(xs, len(times), place)))
         return sums, _leave(ys, len(xs), place)
 
 
@@ -84,14 +89,20 @@ def _hop(x: Array, place: Placement) -> Array:
         return _between_stages(lambda block, axes: lax.ppermute(block, axes, ring), x, place)
 
 
-def _enter(xs: Array, place: Placement) -> Array:
-    """Every stage's microbatches to the first stage, and so to all: [W, T, microbatches, n, D]."""
+def _enter(xs: Array, ticks: int, place: Placement) -> Array:
+    """Every stage's microbatches to the first stage, and so to all, each at the tick at which it starts."""
 
     def gather(rounds: Array, axes: tuple[str, ...]) -> Array:
-        return lax.all_gather(rounds, axes, axis=1).reshape(-1, *rounds.shape[1:])
+        first_lap = lax.all_gather(rounds, axes, axis=1)[:, None]
+        laps = jnp.pad(first_lap, ((0, 0), (0, place.layout.virtual - 1), (0, 0), (0, 0), (0, 0)))
+        return _lengthen(laps.reshape(-1, *rounds.shape[1:]), ticks)
 
     with jax.named_scope("enter"):
-        return _between_stages(gather, jnp.moveaxis(xs, 0, 2), place)
+        return jnp.moveaxis(_between_stages(gather, jnp.moveaxis(xs, 0, 2), place), 2, 0)
+
+
+def _lengthen(x: Array, length: int) -> Array:
+    return jnp.pad(x, ((0, length - len(x)), (0, 0), (0, 0)))
 
 
 def _leave(ys: Array, rounds: int, place: Placement) -> Array:
@@ -99,10 +110,9 @@ def _leave(ys: Array, rounds: int, place: Placement) -> Array:
     stages, laps = place.layout.pp, place.layout.virtual
 
     def deal(ticks: Array, axes: tuple[str, ...]) -> Array:
-        done = ticks[stages - 1 :]
-        done = jnp.pad(done, ((0, rounds * laps * stages - len(done)), (0, 0), (0, 0)))
+        done = _lengthen(ticks[stages - 1 :], rounds * laps * stages)
         done = done.reshape(rounds, laps, stages, *done.shape[1:])[:, -1]
-        return lax.psum_scatter(jnp.where(lax.axis_index(axes) == stages - 1, done, 0), axes, scatter_dimension=1)
+        return lax.psum_scatter(done * (lax.axis_index(axes) == stages - 1), axes, scatter_dimension=1)
 
     with jax.named_scope("leave"):
         return jnp.moveaxis(_between_stages(deal, jnp.moveaxis(ys, 0, 2), place), 2, 0)

@@ -1,9 +1,11 @@
 """Where a parameter and its gradient lie between uses: all of DP, ZeRO and FSDP.
 
-A stored array is [layers, *mesh, flat]. It has a dimension for each mesh axis, of size 1 while the GPUs along that
-axis share the values. `flat` is one GPU's block in a row, padded so that any number of GPUs can cut it into pieces.
-The compiler turns a constraint that joins pieces into an all-gather, and a sum over a mesh dimension into an
-all-reduce, or a reduce-scatter if the result is cut.
+A stored array is [layers, split, *groups, flat]. `split` counts the GPUs that own different blocks of the parameter,
+and `flat` is one block in a row, padded so that any number of GPUs can cut it into pieces. Each group of GPUs that
+shares a block either cuts `flat` or has its dimension, which is 1 until each of them holds a copy of its own.
+
+The compiler turns a constraint that joins pieces into an all-gather, and a sum over a group's dimension into an
+all-reduce, or into a reduce-scatter if the result is cut.
 """
 
 import math
@@ -15,17 +17,11 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from roofline.layout import AXES
+from roofline.schedules import ceil_div
 from sharding.model.placement import MeshAxes, Placement
 from sharding.model.weights import Axes
 
-
-def _pad(x: Array, dim: int, size: int) -> Array:
-    padding = [(0, size - x.shape[dim] if index == dim else 0, 0) for index in range(x.ndim)]
-    return x if size == x.shape[dim] else lax.pad(x, jnp.zeros((), x.dtype), padding)
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+GROUPS = 4
 
 
 class Storage:
@@ -35,24 +31,23 @@ class Storage:
         """The layers of a `staged` parameter belong to pipeline stages. Any other is cut among the stages."""
         self.name, self.shape, self.axes, self.place = name, shape, axes, place
         layout = place.layout
-        self.mesh_axes = tuple(name for axis in AXES for name in place.axes[axis])
         self.stages = place.rules["stage"] if staged else ()
         self.chunks = layout.virtual if self.stages else 1
-        self.slots = self.chunks * _ceil_div(shape[0], self.chunks * place.devices(self.stages))
+        self.slots = self.chunks * ceil_div(shape[0], self.chunks * place.devices(self.stages))
         self.splits = [place.rules[dim] if dim else () for dim in axes.dims]
-        self.split = self.stages + tuple(axis for split in self.splits for axis in split)
+        self.split = sum(self.splits, self.stages)
         self.users = place.rules["worker"] + place.rules[axes.shards]
 
-        # The groups of GPUs that hold copies in use, in the order in which gradients are summed over them.
-        pp, dp, fsdp, cp, tp = (self._copies(place.axes[axis]) for axis in AXES)
+        # In the order in which gradients are summed over them.
+        pp, dp, fsdp, cp, tp = (self._sharing(place.axes[axis]) for axis in AXES)
         replicas, rest = (dp + cp + tp, ()) if "expert" in axes.dims else (dp + cp, tp)
         self.groups = [pp, fsdp, replicas, rest] if layout.zero == 2 else [fsdp, pp, replicas, rest]
-        # How many of those groups cut each form into pieces.
+        # How many of the groups cut each form. This is the whole difference between the ZeRO stages.
         self.master_cuts = 3 if layout.zero == 1 else 2
         self.resident_cuts = 0 if axes.vector else 1 if layout.zero == 2 else 2
         self.sums_cuts = self.resident_cuts if axes.vector or layout.pp > 1 else 2
 
-    def _copies(self, axes: MeshAxes) -> MeshAxes:
+    def _sharing(self, axes: MeshAxes) -> MeshAxes:
         return tuple(axis for axis in axes if axis in self.users and axis not in self.split)
 
     def _segments(self, dim: int) -> tuple[int, ...]:
@@ -62,102 +57,108 @@ class Storage:
     def block(self) -> tuple[int, ...]:
         """One GPU's shape in use. A dimension that does not divide, as a vocabulary may not, is padded."""
         shards = [self.place.devices(split) for split in self.splits]
-        return tuple(sum(_ceil_div(width, n) for width in self._segments(dim)) for dim, n in enumerate(shards))
+        return tuple(sum(ceil_div(width, n) for width in self._segments(dim)) for dim, n in enumerate(shards))
 
     @cached_property
     def flat(self) -> int:
-        pieces = self.place.devices(self._cut_by(self.master_cuts))
-        return pieces * _ceil_div(math.prod(self.block), pieces)
+        pieces = self.place.devices(sum(self.groups[: self.master_cuts], ()))
+        return pieces * ceil_div(math.prod(self.block), pieces)
 
-    def _cut_by(self, cuts: int) -> MeshAxes:
-        return tuple(axis for group in self.groups[:cuts] for axis in group)
-
-    def _shape(self, slots: int, distinct: MeshAxes) -> tuple[int, ...]:
-        return (slots, *(self.place.mesh.shape[axis] if axis in distinct else 1 for axis in self.mesh_axes), self.flat)
+    def _shape(self, slots: int, copied: range) -> tuple[int, ...]:
+        groups = (self.place.devices(group) if level in copied else 1 for level, group in enumerate(self.groups))
+        return (slots, self.place.devices(self.split), *groups, self.flat)
 
     def sharding(self, shape: tuple[int, ...], cuts: int) -> NamedSharding:
-        mesh_dims = (axis if size > 1 else None for axis, size in zip(self.mesh_axes, shape[1:-1], strict=True))
-        return NamedSharding(self.place.mesh, PartitionSpec(None, *mesh_dims, self._cut_by(cuts) or None))
+        owners = (
+            axes if size > 1 else None for axes, size in zip([self.split, *self.groups], shape[1:-1], strict=True)
+        )
+        return NamedSharding(self.place.mesh, PartitionSpec(None, *owners, sum(self.groups[:cuts], ()) or None))
 
     def pin(self, x: Array, cuts: int) -> Array:
         return lax.with_sharding_constraint(x, self.sharding(x.shape, cuts))
 
     @cached_property
     def master(self) -> jax.ShapeDtypeStruct:
-        shape = self._shape(self.slots, self.split)
+        shape = self._shape(self.slots, range(0))
         return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=self.sharding(shape, self.master_cuts))
 
     def _gather(self, x: Array, cuts: int, until: int) -> Array:
+        x = x.astype(self.place.dtype)
         for level in reversed(range(until, cuts)):
             if self.groups[level]:
                 x = self.pin(self.pin(x, level + 1), level)
-                shape = map(max, x.shape, self._shape(len(x), self.groups[level]))
-                x = self.pin(lax.broadcast_in_dim(x, tuple(shape), range(x.ndim)), level)
+                x = self.pin(jnp.broadcast_to(x, self._shape(len(x), range(level, GROUPS))), level)
         return x
 
     def _reduce(self, x: Array, cuts: int, until: int) -> Array:
         for level in range(cuts, until):
-            if dims := sorted(1 + self.mesh_axes.index(axis) for axis in self.groups[level]):
+            if self.groups[level]:
                 before, after = min(level, self.master_cuts), min(level + 1, self.master_cuts)
-                x = lax.expand_dims(lax.reduce_sum(self.pin(x, before), dims), dims)
-                x = self.pin(self.pin(x, before), after)
-        return x
+                total = lax.reduce_sum(self.pin(x.astype(self.place.dtype), before), (2 + level,))
+                x = self.pin(self.pin(lax.expand_dims(total, (2 + level,)), before), after)
+        return x.astype(jnp.float32)
 
     def resident(self, master: Array) -> Array:
         """Once a step: the weights in the compute dtype, gathered as far as they stay gathered."""
+        if self.place.layout.zero == 3 and not self.axes.vector:
+            return master  # each gather copies its piece anyway, and casts it on the way
         with jax.named_scope(f"weights[{self.name}]"):
-            return self._gather(master.astype(self.place.dtype), self.master_cuts, self.resident_cuts)
+            return self._gather(master, self.master_cuts, self.resident_cuts)
 
     def in_use(self, layer: Array) -> Array:
         """One layer of the resident weights as [W, T, *block]."""
         with jax.named_scope(f"weights[{self.name}]"):
-            x = self._gather(layer, self.resident_cuts, 0)
-            x = self.pin(lax.broadcast_in_dim(x, self._shape(1, self.users), range(x.ndim)), 0)
+            x = self.pin(jnp.broadcast_to(self._gather(layer, self.resident_cuts, 0), self._shape(1, range(GROUPS))), 0)
             x = lax.slice_in_dim(x, 0, math.prod(self.block), axis=-1)
+            x = self._regroup(x, sum(self.groups, self.split), self.users)
             x = x.reshape(self.place.size("worker"), self.place.size(self.axes.shards), *self.block)
             return self.place.constrain(x, "worker", self.axes.shards)
 
+    def _regroup(self, x: Array, old: MeshAxes, new: MeshAxes) -> Array:
+        """Renumbers blocks that are counted along mesh axes in one order. No block leaves its GPU."""
+        x = x.reshape(*(self.place.mesh.shape[axis] for axis in old), -1)
+        return x.transpose(*map(old.index, new), len(old))
+
     def zero_sums(self) -> Array:
-        cut_by = self._cut_by(self.sums_cuts)
-        shape = self._shape(self.slots, tuple(axis for axis in self.users if axis not in cut_by))
-        return self.pin(jnp.zeros(shape, jnp.float32), self.sums_cuts)
+        with jax.named_scope(f"gradients[{self.name}]"):
+            zeros = jnp.zeros(self._shape(self.slots, range(self.sums_cuts, GROUPS)), jnp.float32)
+            return self.pin(zeros, self.sums_cuts)
 
     def addend(self, gradient: Array) -> Array:
         """The gradient of `in_use`, ready to be added to one layer of the sums."""
         with jax.named_scope(f"gradients[{self.name}]"):
             x = self.place.constrain(gradient, "worker", self.axes.shards)
-            x = x.reshape(*self._shape(1, self.users)[:-1], -1)
-            return self._reduce(_pad(x, x.ndim - 1, self.flat), 0, self.sums_cuts).astype(jnp.float32)
+            x = self._regroup(x, self.users, sum(self.groups, self.split))
+            x = _pad(x.reshape(*self._shape(1, range(GROUPS))[:-1], -1), -1, self.flat)
+            return self._reduce(x, 0, self.sums_cuts)
 
     def gradient(self, sums: Array) -> Array:
-        """Once a step: the sums over all GPUs, in the master's form. They travel in the compute dtype."""
-        if not any(self.groups[self.sums_cuts :]):
-            return sums
+        """Once a step: the sums over all GPUs, in the master's form."""
         with jax.named_scope(f"gradients[{self.name}]"):
-            return self._reduce(sums.astype(self.place.dtype), self.sums_cuts, len(self.groups)).astype(jnp.float32)
+            return self._reduce(sums, self.sums_cuts, GROUPS)
 
     def pack(self, value: Array) -> Array:
-        """The model's own array in the master's form."""
-        stages = self.place.devices(self.stages)
-        x = _pad(value, 0, stages * self.slots).reshape(self.chunks, stages, -1, *self.shape[1:])
-        x = x.swapaxes(0, 1).reshape(stages * self.slots, *self.shape[1:])
+        """The model's own array in the master's form. Chunks of layers go to the stages in turn."""
+        stages, rank = self.place.devices(self.stages), len(self.shape)
+        x = _pad(value, 0, stages * self.slots).reshape(self.chunks, stages, -1, *self.shape[1:]).swapaxes(0, 1)
+        x = x.reshape(stages, self.slots, *self.shape[1:])
         for dim, split in enumerate(self.splits):
-            x = _deal(x, 1 + dim, self._segments(dim), self.place.devices(split))
-        labels: list[str | int] = []  # mesh axes by name, and the dimensions of a GPU's share by number
-        for dim, split in enumerate([self.stages, *self.splits]):
-            labels += [*split, dim]
-        sizes = dict(self.place.mesh.shape) | dict(enumerate((self.slots, *self.block)))
-        order = [0, *(axis for axis in self.mesh_axes if axis in self.split), *range(1, len(self.shape))]
-        x = x.reshape([sizes[label] for label in labels]).transpose([labels.index(label) for label in order])
-        return _pad(x.reshape(*self.master.shape[:-1], -1), self.master.ndim - 1, self.flat)
+            x = _deal(x, 2 + 2 * dim, self._segments(dim), self.place.devices(split))
+        x = x.transpose(1, *range(0, 2 * rank, 2), *range(3, 2 * rank, 2))  # every dimension is now (owners, share)
+        return _pad(x.reshape(*self.master.shape[:-1], -1), -1, self.flat)
 
     def unpack(self, master: Array) -> Array:
         """Packing only moves values and adds zeros, so its transpose undoes it."""
         return jax.linear_transpose(self.pack, jax.ShapeDtypeStruct(self.shape, master.dtype))(master)[0]
 
 
+def _pad(x: Array, dim: int, size: int) -> Array:
+    padding = [(0, 0, 0)] * x.ndim
+    padding[dim] = (0, size - x.shape[dim], 0)
+    return x if size == x.shape[dim] else lax.pad(x, jnp.zeros((), x.dtype), padding)
+
+
 def _deal(x: Array, dim: int, segments: tuple[int, ...], shards: int) -> Array:
-    """Reorders and pads one dimension so that each shard's equal part has its share of every segment."""
-    parts = [_pad(part, dim, shards * _ceil_div(part.shape[dim], shards)) for part in lax.split(x, segments, dim)]
-    dealt = jnp.concatenate([part.reshape(*x.shape[:dim], shards, -1, *x.shape[dim + 1 :]) for part in parts], dim + 1)
-    return dealt.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
+    """Splits a dimension in two, the shards and a shard's share of every segment."""
+    parts = [_pad(part, dim, shards * ceil_div(part.shape[dim], shards)) for part in lax.split(x, segments, dim)]
+    return jnp.concatenate([part.reshape(*x.shape[:dim], shards, -1, *x.shape[dim + 1 :]) for part in parts], dim + 1)

@@ -55,13 +55,13 @@ class Trainer:
         """The mean loss of a token, and its gradients in the form of the master weights."""
         place, job = self.place, self.place.job
         scale = FP16_LOSS_SCALE if job.precision == "fp16" else 1.0
-        with jax.named_scope("prepare"):
+        with jax.named_scope("step_start"):
             resident = jax.tree.map(Storage.resident, self.storages, weights)
             sums = jax.tree.map(Storage.zero_sums, self.storages)
             seed = place.constrain(jnp.full(place.size("worker"), scale / job.tokens, jnp.float32), "worker")
         schedule = pipelined if place.layout.pp > 1 else one_by_one
         sums, losses = schedule(Passes(self.graphs, self.storages, resident, place), sums, batch, seed)
-        with jax.named_scope("reduce"):
+        with jax.named_scope("step_end"):
             gradients = jax.tree.map(Storage.gradient, self.storages, sums)
         with jax.named_scope("optimizer"):
             gradients = jax.tree.map(lambda x: x / scale, gradients) if scale != 1 else gradients
@@ -100,18 +100,22 @@ class Trainer:
         tokens = jax.ShapeDtypeStruct(batch_shape(self.place), jnp.int32, sharding=self.place.sharding(None, "worker"))
         return self._abstract_state, Batch(tokens, tokens)
 
-    def start(self, params: Tree) -> State:
-        """The state in which training starts from a `Decoder`'s parameters, given as a pure dict."""
-
-        def pack(params: Tree) -> State:
-            weights = jax.tree.map(Storage.pack, self.storages, params)
-            return State(weights, self.optimizer.init(weights))
-
-        return jax.device_put(jax.jit(pack)(params), self._shardings)
+    def pack(self, params: Tree) -> Tree:
+        """A `Decoder`'s parameters, given as a pure dict, as master weights."""
+        return jax.tree.map(Storage.pack, self.storages, params)
 
     def unpack(self, weights: Tree) -> Tree:
         """Master weights or their gradients in the `Decoder`'s own shapes."""
-        return jax.jit(lambda weights: jax.tree.map(Storage.unpack, self.storages, weights))(jax.device_get(weights))
+        return jax.tree.map(Storage.unpack, self.storages, weights)
+
+    def start(self, params: Tree) -> State:
+        """The state on the devices before the first step."""
+
+        def state(params: Tree) -> State:
+            weights = self.pack(params)
+            return State(weights, self.optimizer.init(weights))
+
+        return jax.jit(state, out_shardings=self._shardings)(params)
 
     def batch(self, sequences: np.ndarray) -> Batch:
         """Sequences [batch, seq_len + 1] on the devices."""

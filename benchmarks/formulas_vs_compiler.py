@@ -1,0 +1,188 @@
+"""Compiles the built-in step under many layouts, and sets each compiled ledger beside the formulas'.
+
+python -m benchmarks.formulas_vs_compiler [MODEL ...]
+"""
+
+import sys
+from collections import defaultdict
+from typing import NamedTuple
+
+from roofline.formulas import formula_ledger
+from roofline.job import Job
+from roofline.layout import Layout
+from roofline.ledger import Ledger
+from roofline.models import load_model
+from roofline.validity import check_layout
+from sharding.compiler import compile_step
+from sharding.hlo import parse_module, read_module
+from sharding.train import abstract_step, step_ledger
+
+
+class Case(NamedTuple):
+    model: str
+    layout: str
+    microbatches: int = 2
+    seq_len: int = 4096
+    precision: str = "bf16"
+    attention: str = "flash"
+    capacity_factor: float = 1.0
+
+    def build(self) -> tuple[Job, Layout]:
+        layout = Layout.of(self.layout)
+        batch = layout.dp * layout.fsdp * layout.microbatch * self.microbatches
+        job = Job(load_model(self.model), batch, self.seq_len, self.precision, self.attention, self.capacity_factor)
+        check_layout(job, layout)
+        return job, layout
+
+
+class Suite(NamedTuple):
+    name: str
+    flops_tolerance: float
+    bytes_tolerance: float
+    cases: list[Case]
+
+
+class Gaps(NamedTuple):
+    """Compiled over formula, less 1."""
+
+    matmul: float
+    attention: float
+    sent: dict[str, float]  # by mesh axis
+    memory: float
+    rematerialized: bool
+
+    @property
+    def worst_sent(self) -> float:
+        return max(map(abs, self.sent.values()), default=0.0)
+
+    def within(self, suite: Suite) -> bool:
+        flops = max(abs(self.matmul), abs(self.attention)) <= suite.flops_tolerance
+        return flops and self.worst_sent <= suite.bytes_tolerance and not self.rematerialized
+
+
+_DENSE_LAYOUTS = (
+    "dp=8",
+    "dp=48,zero=1,remat=selective",
+    "fsdp=64,remat=full",
+    "fsdp=6,zero=2,microbatch=2",
+    "tp=8,remat=qkv+attn",
+    "dp=4,tp=4,sp=false,remat=full",
+    "dp=2,fsdp=4,tp=8,remat=full",
+    "dp=4,fsdp=8,tp=2,zero=1,remat=out+up",
+    "fsdp=16,tp=16,remat=qkv",
+    "dp=2,fsdp=2048,tp=4,order=tp+dp+fsdp",
+)
+DENSE = Suite(
+    "DP, FSDP and TP",
+    0.005,
+    0.03,
+    [
+        *(
+            Case(model, layout, microbatches, seq_len)
+            for model, microbatches, seq_len in (
+                ("llama3-8b", 4, 8192),
+                ("llama3-70b", 1, 4096),
+                ("gpt3-175b", 2, 2048),
+            )
+            for layout in _DENSE_LAYOUTS
+        ),
+        Case("llama3-1b", "fsdp=8,tp=2", precision="fp16", attention="naive"),
+        Case("gpt2", "dp=2,fsdp=3,tp=4,remat=attn", seq_len=1024, attention="naive"),
+        Case("gemma3-27b", "fsdp=8,tp=4,remat=full"),
+        Case("mistral-7b", "dp=2,tp=32,sp=false,remat=selective", seq_len=16384),
+    ],
+)
+FRONTIER = Suite(
+    "Pipelines, context and expert parallelism, fp8",
+    0.01,
+    0.05,
+    [
+        Case("llama3-8b", "pp=4,dp=2,schedule=gpipe", 8),
+        Case("llama3-8b", "pp=3,fsdp=4,tp=2,schedule=gpipe,remat=full", 7),
+        Case("llama3-8b", "pp=4,fsdp=4,zero=2,virtual=3,schedule=gpipe", 8),
+        Case("llama3-8b", "pp=4,dp=4,zero=1,tp=2,sp=false", 3),
+        Case("llama3-8b", "dp=2,cp=4,zero=1", seq_len=32768),
+        Case("llama3-8b", "fsdp=4,cp=8,tp=2,cp_kind=all_gather,remat=full", seq_len=65536),
+        Case("llama3-8b", "cp=8,tp=4,cp_kind=all_to_all,remat=qkv", seq_len=32768),
+        Case("llama3-8b", "cp=4,fsdp=2,remat=attn", attention="naive"),
+        Case("llama3-8b", "fsdp=8,tp=2,remat=full", precision="fp8"),
+        Case("llama3-70b", "pp=8,dp=4,tp=8,zero=1,virtual=5", 16),
+        Case("llama3-70b", "pp=6,fsdp=8,tp=4,schedule=zero_bubble,remat=selective", 12),
+        Case("llama3-70b", "pp=4,dp=2,cp=2,tp=16,schedule=dualpipe,cp_kind=all_to_all,remat=attn", 8),
+        Case("llama3-405b", "pp=16,fsdp=128,tp=8,zero=2,virtual=8", 16, 8192),
+        Case("llama3-405b", "pp=16,fsdp=8,cp=16,tp=8,cp_kind=all_gather,remat=full", 16, 131072),
+        Case("llama3-405b", "pp=16,dp=128,tp=8,zero=1,schedule=gpipe,order=dp+pp", 16, 8192, "fp8"),
+        Case("gpt3-175b", "pp=8,dp=6,tp=8,virtual=3,remat=selective", 16, 2048),
+        Case("gpt2", "pp=2,fsdp=2,cp=2,schedule=gpipe", 4, 1024),
+        Case("gemma3-27b", "pp=4,fsdp=2,cp=2,tp=2,remat=out+down", 8, 16384),
+        Case("mixtral-8x7b", "dp=8,ep=8"),
+        Case("mixtral-8x7b", "fsdp=32,ep=4,remat=full", capacity_factor=1.25),
+        Case("mixtral-8x7b", "dp=8,tp=4,ep=4,etp=4,zero=1,remat=up"),
+        Case("mixtral-8x7b", "dp=2,tp=8,ep=2,sp=false,zero=1"),
+        Case("mixtral-8x7b", "pp=4,dp=4,cp=2,tp=2,ep=8,zero=1,schedule=gpipe", 8),
+        Case("qwen3-30b-a3b", "fsdp=16,tp=8,ep=32,remat=down"),
+        Case("qwen3-30b-a3b", "dp=3,fsdp=4,zero=2", precision="fp8"),
+        Case("gpt-oss-20b", "pp=2,dp=8,cp=2,ep=16,cp_kind=all_to_all,zero=1", 4),
+        Case("gpt-oss-120b", "fsdp=64,tp=2,ep=16,etp=2,remat=selective"),
+        Case("deepseek-v3", "pp=16,dp=128,ep=64,zero=1,schedule=dualpipe", 120, precision="fp8"),
+        Case("deepseek-v3", "pp=8,fsdp=32,tp=2,ep=32,virtual=2,schedule=gpipe,remat=full", 8),
+        Case("deepseek-v3", "fsdp=256,cp=2,tp=4,ep=64,remat=qkv+attn", seq_len=16384),
+        Case("deepseek-v3", "pp=4,dp=16,tp=4,ep=16,etp=4,sp=false,zero=1", 6),
+        Case("deepseek-v3", "pp=5,dp=2,fsdp=16,cp=2,ep=16,zero=2,cp_kind=all_gather,schedule=gpipe", 7),
+    ],
+)
+
+
+def compiled_ledger(job: Job, layout: Layout) -> tuple[Ledger, str]:
+    """The ledger, and what the compiler logged."""
+    compiled = compile_step(*abstract_step(job, layout))
+    reading = read_module(parse_module(compiled.text), mesh=compiled.mesh, source="host")
+    return step_ledger(reading, job, layout), compiled.log
+
+
+def sent_by_axis(ledger: Ledger) -> dict[str, float]:
+    """A collective over several axes counts on each of them."""
+    totals: dict[str, float] = defaultdict(float)
+    for axes, sent in ledger.sent_bytes().items():
+        for axis in axes:
+            totals[axis] += sent
+    return totals
+
+
+def _gap(compiled: float, formula: float) -> float:
+    return compiled / formula - 1 if formula else float("inf") if compiled else 0.0
+
+
+def compare(job: Job, layout: Layout) -> Gaps:
+    (compiled, log), formula = compiled_ledger(job, layout), formula_ledger(job, layout)
+    ours, theirs = sent_by_axis(compiled), sent_by_axis(formula)
+    return Gaps(
+        matmul=_gap(compiled.flops("matmul"), formula.flops("matmul")),
+        attention=_gap(compiled.flops("attention"), formula.flops("attention")),
+        sent={axis: _gap(ours[axis], theirs[axis]) for axis in sorted({*ours, *theirs})},
+        memory=_gap(compiled.memory_bytes, formula.memory_bytes),
+        rematerialized="Involuntary full rematerialization" in log,
+    )
+
+
+def run(suite: Suite, models: list[str]) -> bool:
+    print(f"{suite.name}: compiled over formula\n{'matmul':>8}{'attention':>10}{'memory':>8}  layout and bytes sent")
+    results = []
+    for case in (case for case in suite.cases if not models or case.model in models):
+        results.append(gaps := compare(*case.build()))
+        sent = " ".join(f"{axis} {gap:+.2%}" for axis, gap in gaps.sent.items())
+        figures = f"{gaps.matmul:+8.2%}{gaps.attention:+10.2%}{gaps.memory:+8.0%}"
+        print(f"{figures}  {case.model} {case.layout}: {sent}{'' if gaps.within(suite) else '  MISS'}", flush=True)
+    if results:
+        print(
+            f"{len(results)} layouts. Largest gaps: matmul FLOPs {max(abs(gaps.matmul) for gaps in results):.3%}, "
+            f"attention FLOPs {max(abs(gaps.attention) for gaps in results):.3%}, "
+            f"bytes on an axis {max(gaps.worst_sent for gaps in results):.2%}. "
+            f"Involuntary rematerializations: {sum(gaps.rematerialized for gaps in results)}.\n"
+        )
+    return all(gaps.within(suite) for gaps in results)
+
+
+if __name__ == "__main__":
+    passed = [run(suite, sys.argv[1:]) for suite in (DENSE, FRONTIER)]
+    sys.exit(not all(passed))

@@ -1,0 +1,55 @@
+"""Makes the HLO reader's account of the compiled step the ledger of a job under a layout."""
+
+from dataclasses import replace
+from functools import cache
+
+from roofline.job import Job
+from roofline.layout import Layout
+from roofline.ledger import Collective, Ledger, Part, Pipeline, Work
+from sharding.hlo import Reading
+from sharding.hlo.devices import axes_of
+from sharding.train import scopes
+from sharding.train.memory import by_part
+from sharding.train.restage import restage
+
+_PARTS: dict[str, Part] = {
+    "embed": "embed",
+    "head": "head",
+    "leading": "layers",
+    "layers": "layers",
+    "pipeline": "layers",
+}
+
+
+def step_ledger(reading: Reading, job: Job, layout: Layout) -> Ledger:
+    """Every count comes from the program. The job and the layout only say how to name and stage them."""
+    axes = cache(lambda groups: axes_of(groups, layout.mesh))
+    ledger = replace(
+        reading.ledger,
+        mesh=layout.mesh,
+        pipeline=Pipeline(job.model.layers, layout.microbatches(job.batch), layout.pp, layout.virtual, layout.schedule),
+        kernels=tuple(replace(kernel, part=_part(kernel)) for kernel in reading.ledger.kernels),
+        collectives=tuple(_described(each, axes(each.groups)) for each in reading.ledger.collectives),
+        memory=by_part(reading.peak),
+        replicated=(),  # what the layout replicates is its purpose
+    )
+    return restage(ledger, reading, job, layout) if layout.pp > 1 and not layout.spmd_pipeline else ledger
+
+
+def _part(work: Work) -> Part:
+    section = scopes.section(work.scope)
+    return _PARTS.get(section, "step" if section or work.count == 1 else "layers")
+
+
+def _described(collective: Collective, axes: tuple[str, ...]) -> Collective:
+    scope, name = collective.scope, scopes.payload(collective.scope)
+    beside_kernels = scopes.stored(scope)[0] or "/ring/" in scope
+    return replace(
+        collective,
+        name=name or collective.name,
+        part=_part(collective),
+        # The last reduction can start as soon as the last microbatch's backward pass has made a gradient.
+        phase="backward" if scopes.section(scope) == "step_end" else collective.phase,
+        axes=("ep",) if collective.kind == "all-to-all" and name.startswith("expert") else axes,
+        overlap="async" if beside_kernels else "blocking",
+    )
