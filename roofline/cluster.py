@@ -4,8 +4,11 @@ import math
 import re
 import tomllib
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from roofline.errors import InputError, unknown
 from roofline.files import DATA, read_text
@@ -14,6 +17,7 @@ from roofline.units import GB
 
 PRESETS = sorted(path.stem for path in (DATA / "clusters").glob("*.toml"))
 FORMAT = 1
+USUAL_WATTS_PER_TFLOPS = 0.7  # an H100's, for a GPU whose file gives no power
 MAX_FILE_BYTES = 1_000_000
 
 _LINK = {"gb_s": float, "efficiency": float, "hop_us": float, "sharp": bool}
@@ -49,12 +53,18 @@ class Gpu:
     watts: float
     matmul_efficiency: float  # share of the peak that a large matmul reaches in a short benchmark
     fp8_efficiency: float
-    sustained: float  # share of that which lasts, once power limits the clock
+    watts_per_tflops: float  # of bf16 peak, that it would take to hold a benchmark's clock for good
     attention_efficiency: float
     hbm_efficiency: float
     launch_s: float
     ramp_depth: float  # a matmul tile's set-up and write-back, as extra depth of the contraction
     tail_waves: float  # the part of a wave of tiles that a matmul leaves idle
+
+    @cached_property
+    def sustained(self) -> float:
+        """The share of a benchmark's clock that the power limit allows. Power grows with the cube of the clock."""
+        watts = USUAL_WATTS_PER_TFLOPS * self.bf16_flops / 1e12 if math.isnan(self.watts) else self.watts
+        return np.minimum(watts / (self.watts_per_tflops * self.bf16_flops / 1e12), 1) ** (1 / 3)
 
     @property
     def architecture(self) -> str:
@@ -79,6 +89,7 @@ class Cluster:
     gpu: Gpu
     levels: tuple[Level, ...]  # the NVLink domain, scale-out, then any oversubscribed levels
     collective_launch_s: float
+    scale_out_launch_s: float  # more for one that leaves its domain, where a host thread drives the network card
     host_memory_bytes: float  # one GPU's share
     host_bytes_per_s: float
     gpus_used: int | None = None  # of each NVLink domain; by default as many as keep the inner groups whole
@@ -127,6 +138,7 @@ def build_cluster(description: dict[str, Any], origin: str, fitted: dict[str, An
         gpu=_gpu(description["gpu"], fitted),
         levels=_levels(description, fitted["network"]),
         collective_launch_s=fitted["network"]["launch_s"],
+        scale_out_launch_s=fitted["network"]["scale_out_launch_s"],
         host_memory_bytes=host["memory_gb"] * GB,
         host_bytes_per_s=host["gb_s"] * GB,
         gpus_used=description.get("nvlink", {}).get("gpus_used"),

@@ -64,6 +64,7 @@ class Collective(Work):
     groups: Groups  # for a permute, the sets of GPUs that its pairs connect
     axes: tuple[str, ...] = ()
     overlap: Overlap = "blocking"
+    copies: int = 1  # of each token in an all-to-all, when a domain is sent only one of those bound for it
 
     @property
     def sent_bytes(self) -> Amount:

@@ -2,7 +2,7 @@
 
 import html
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from roofline.job import Job
 from roofline.layout import Layout
 from roofline.ledger import Kernel, Ledger
 from roofline.pricing import Price
-from roofline.pricing.network import gpus_per_domain
+from roofline.pricing.network import Network, gpus_per_domain
 from roofline.pricing.step import phase_of
 from roofline.stack import FITTED, Stack, load_stack
 from roofline.units import show_bytes
@@ -170,7 +170,7 @@ class Report:
         """Like kernels as one row, costliest first. Every figure is a step's total."""
         rows: dict[tuple[Any, ...], dict[str, Any]] = {}
         for kernel, times in zip(self.ledger.kernels, self.price.rooflines, strict=True):
-            label = {"name": _label(kernel), "kind": kernel.kind, "phase": kernel.phase, "dtype": kernel.dtype}
+            label = {"name": kernel_label(kernel), "kind": kernel.kind, "phase": kernel.phase, "dtype": kernel.dtype}
             label["where"] = kernel.where
             shape = kernel.shape and [round(size) for size in kernel.shape]
             bound = "compute" if times.compute_s >= times.memory_s else "memory"
@@ -183,6 +183,16 @@ class Report:
             ):
                 row[key] = row.get(key, 0) + _number(each * kernel.count)
         return sorted(rows.values(), key=lambda row: -row["time_s"])
+
+    def networks(self) -> list[dict[str, Any]]:
+        """Each level's peak rate, and the least that one GPU has to send over it in a step."""
+        network, rows = Network(self.cluster, self.ledger.mesh, ideal=True), []
+        for at, level in enumerate(self.cluster.levels):
+            busy_s = sum(each.bytes * each.count * network.rates(each).levels[at] for each in self.ledger.collectives)
+            rows.append(
+                {"name": level.name, "bytes_per_s": level.bytes_per_s, "bytes": round(busy_s * level.bytes_per_s)}
+            )
+        return rows
 
     def to_dict(self) -> dict[str, Any]:
         ledger, price = self.ledger, self.price
@@ -212,6 +222,7 @@ class Report:
             "tokens_per_s": self.tokens_per_s,
             "bound": self.bound,
             "bound_axis": self.bound_axis,
+            "networks": self.networks(),
             "collectives": self.collectives(),
             "kernels": self.kernels()[:LISTED_KERNELS],
             "findings": [asdict(finding) | {"axes": list(finding.axes)} for finding in self.findings],
@@ -239,7 +250,9 @@ def build_report(
     layout: Layout | None = None,
     memory_margin: float = 0.0,
 ) -> Report:
-    return Report(Price(ledger, load_cluster(cluster), load_stack(stack), ideal), job, layout, (), memory_margin)
+    # The built-in step stands in for a stack's own, with its extra passes over memory. Any other program is itself.
+    profile = load_stack(stack) if job else replace(load_stack(stack), elementwise=1.0)
+    return Report(Price(ledger, load_cluster(cluster), profile, ideal), job, layout, (), memory_margin)
 
 
 def _number(value: Any) -> float:
@@ -247,7 +260,7 @@ def _number(value: Any) -> float:
     return int(value) if float(value).is_integer() else float(value)
 
 
-def _label(kernel: Kernel) -> str:
+def kernel_label(kernel: Kernel) -> str:
     """A compiled kernel goes by its innermost scopes, which say more than its instruction's name."""
     scopes = [scope for scope in kernel.scope.split("/") if "(" not in scope and scope not in _PLUMBING]
     return "/".join(scopes[-3:]) or kernel.name

@@ -18,18 +18,22 @@ class Stack:
     # Facts, which shape the formulas' ledger.
     gradient_dtype: str  # in which gradients are reduced
     logit_bytes: int  # that the loss holds for each logit
-    eager: bool  # Python launches each kernel, a checkpoint reruns all of a layer, a layer's weights travel as one
+    eager: bool  # Python launches each kernel, and a layer's weights travel as one buffer
+    reruns_whole_layer: bool  # a checkpoint recomputes even what the backward pass does not read
     fused_accumulation: bool  # the weight-gradient matmul adds into the fp32 accumulator itself
+    fused_elementwise: bool  # the gate and RoPE save nothing of their own for the backward pass
+    merges_dispatch: bool  # a token crosses to a node once, however many of its experts are there (as with DeepEP)
     regathers_inputs: bool  # sequence parallelism saves a block's input split, and gathers it again for the backward
     balances_stages: bool  # the last pipeline stage gets fewer layers, to make up for the head
-    tp_overlap: bool  # its usual value
+    tp_overlap: bool  # its usual value, with fused attention: both came with Transformer Engine
 
     # Fitted for each stack.
     matmul: float  # rate of its matmuls, over the GPU's sustained rate
-    fp8: float  # what is left of an fp8 matmul's rate after scaling and layout changes
-    attention: float  # rate of its attention kernel on Hopper and later, where kernels differ widely, over the best
+    fp8: float  # the same for its fp8 matmuls, over that
+    attention: float  # rate of its attention kernel on Hopper and later, over cuDNN's
+    attention_ampere: float  # the same on earlier GPUs, where older kernels lose less
     experts: float  # rate of grouped matmuls, over dense ones of the same shape
-    elementwise: float  # HBM traffic of its memory-bound kernels, over what XLA's fusion leaves
+    elementwise: float  # HBM traffic of its memory-bound kernels, over that of the built-in step
     dispatch_s: float  # host time to issue a kernel
     network: float  # bandwidth in a running job, over that of nccl-tests
     overlap: float  # share of the traffic beside kernels that is free; the rest slows them down
@@ -40,6 +44,9 @@ class Stack:
     tiled_overlap: float  # share of TP traffic that `tp_overlap` hides
     straggling: float  # share of a step lost to waiting for the slowest GPU, for each doubling of their number
     step_s: float  # host work between steps
+
+    def overlaps_tp(self, attention: str) -> bool:
+        return self.tp_overlap and attention == "flash"
 
 
 def load_stack(stack: "str | Stack", fitted: dict[str, Any] = FITTED) -> Stack:

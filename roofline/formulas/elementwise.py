@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from roofline.formulas.memory import saved_bytes
 from roofline.formulas.share import Block, Share
 from roofline.ledger import Kernel, Part, Phase
 from roofline.units import Amount
@@ -36,6 +37,8 @@ def elementwise(share: Share) -> Iterator[Kernel]:
         yield from _block(share, block)
         if share.job.precision == "fp8":
             yield from _casts(share, block)
+        if not share.stack.eager:
+            yield from _stacking(share, block)
     width = share.residual_tokens * share.model.d_model
     yield from _operation(share, "embedding", LOOKUP, share.tokens * share.model.d_model, share.end_runs, part="embed")
     yield from _operation(share, "final norm", NORM, width, share.end_runs, part="head")
@@ -82,8 +85,15 @@ def _block(share: Share, block: Block) -> Iterator[Kernel]:
         yield from operation("dispatch and combine", DISPATCH, share.slots * model.experts * model.d_model)
 
 
+def _stacking(share: Share, block: Block) -> Iterator[Kernel]:
+    """A compiled loop over layers clears a stack for what it saves, copies each layer's share in, and slices it out."""
+    saved = saved_bytes(share, block)
+    yield Kernel(name="saved activations", count=block.runs, bytes=3 * saved)
+    yield Kernel(name="saved activations", phase="backward", count=block.runs, bytes=saved)
+
+
 def _casts(share: Share, block: Block) -> Iterator[Kernel]:
-    """An operand is read for its largest value, read again to be scaled, and written as one byte."""
+    """An operand is read and written as one byte. Its largest value comes from the kernel that made it."""
     matrices = [matrix for matrix in block.matrices if matrix.name != "router"]
     if not matrices:
         return
@@ -97,7 +107,7 @@ def _casts(share: Share, block: Block) -> Iterator[Kernel]:
     passes.append(("recompute", inputs + weights, ~share.keeps["elementwise"]))
     for phase, elements, happens in passes:
         each, count = elements / (2 * len(matrices)), block.runs * (2 * len(matrices)) * happens
-        yield Kernel(name=f"{block.name} fp8 casts", phase=phase, count=count, bytes=5 * each, flops=3 * each)
+        yield Kernel(name=f"{block.name} fp8 casts", phase=phase, count=count, bytes=3 * each, flops=3 * each)
 
 
 def _accumulation(share: Share) -> Iterator[Kernel]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from roofline.formulas.share import Block, Share
-from roofline.schedules import Held, in_flight, stage_memory
+from roofline.schedules import Held, in_flight, stage_layers, stage_memory
 from roofline.units import Amount
 
 
@@ -18,6 +18,13 @@ def memory(share: Share) -> Held:
     logits = share.tokens * share.vocab * share.stack.logit_bytes
     head["workspace"] = table["workspace"] + logits
 
+    # A mixture's leading dense layers are on the first stage, in place of as many layers with experts.
+    if model.moe_layers and model.mlp_layers:
+        leading, mixture = np.minimum(model.mlp_layers, stage_layers(share.pipeline).first), _mixture_state(share)
+        for part, extra in mixture.items():
+            layer[part] = layer[part] + extra * (model.mlp_layers / model.layers)
+            embed[part] = embed[part] - extra * leading
+
     staged = stage_memory(share.pipeline, layer, embed, head)
     if not np.any(spmd := layout.spmd_pipeline):
         return staged
@@ -26,7 +33,7 @@ def memory(share: Share) -> Held:
     together = {part: layer[part] * layers + (embed.get(part, 0) + head.get(part, 0)) / layout.pp for part in layer}
     boundary = 2 * share.microbatches * share.residual_tokens * model.d_model * share.job.itemsize
     together["activations"] = layer["activations"] * (layers * in_flight(share.pipeline)) + boundary
-    together["workspace"] = layer["workspace"] + head["workspace"] / layout.pp
+    together["workspace"] = layer["workspace"] + head["workspace"]
     return {part: np.where(spmd, together[part], staged[part]) for part in layer}
 
 
@@ -42,7 +49,21 @@ def _state(share: Share, params: Amount, *, routed: bool) -> Held:
     # FSDP casts as it gathers, unless ZeRO-1 has to fetch the cast shard from the replicas first.
     working = np.where(layout.zero == 2, params, shard * (layout.zero < 2))
     summed = np.where((layout.zero == 2) & (layout.pp > 1), params, shard)
-    return {"weights": 4 * owned + share.job.itemsize * working, "optimizer": 8 * owned, "gradients": 4 * summed}
+    # A stack that sums in fp32 with a kernel of its own keeps autograd's bf16 gradient too.
+    gradient_bytes = 6 if share.stack.gradient_dtype == "f32" and not share.stack.fused_accumulation else 4
+    weights = 4 * owned + share.job.itemsize * working
+    return {"weights": weights, "optimizer": 8 * owned, "gradients": gradient_bytes * summed}
+
+
+def saved_bytes(share: Share, block: Block) -> Amount:
+    """What the remat policy keeps of one run of a block."""
+    return sum(size * share.keeps[output] for output, size in _saved(share, block).items())
+
+
+def _mixture_state(share: Share) -> Held:
+    """What a layer with experts holds beyond a dense one."""
+    dense, shared, routed = (_state(share, block.params, routed=block.routed) for block in share.blocks[1:])
+    return {part: routed[part] + shared[part] - dense[part] for part in dense}
 
 
 def _layer(share: Share) -> Held:
@@ -54,10 +75,8 @@ def _layer(share: Share) -> Held:
         often = block.layers / model.layers
         for part, size in _state(share, often * block.params, routed=block.routed).items():
             held[part] = held[part] + size
-        saved = _saved(share, block)
-        whole = whole + often * sum(saved.values())
-        kept = sum(size * share.keeps[output] for output, size in saved.items())
-        held["activations"] = held["activations"] + often * kept
+        whole = whole + often * sum(_saved(share, block).values())
+        held["activations"] = held["activations"] + often * saved_bytes(share, block)
         # Eager stacks add each expert's gradient as it comes.
         weights = weights + often * block.params * itemsize / (block.copies if share.stack.eager else 1)
     # The backward pass holds one layer in full with its gradient; FSDP adds this layer's and the next one's weights.
@@ -86,6 +105,10 @@ def _saved(share: Share, block: Block) -> Held:
             saved["down"] = share.slots * model.experts * model.d_model * job.itemsize * (not share.stack.eager)
         elif share.needs(block, matrix.kept_as):
             saved[matrix.kept_as] = residual
+        if not share.stack.fused_elementwise and model.gated and matrix.split == "inputs":
+            # The gate's activation before its product, or the queries and keys before RoPE.
+            unfused = 1 + model.kv_heads / model.heads if matrix.name == "out" else 1
+            saved["elementwise"] = saved["elementwise"] + rows * inputs * unfused * job.itemsize
     if block.name == "attention" and job.attention == "naive":
         scores = share.tokens * job.seq_len * model.heads / layout.tp * 2 * job.itemsize
         saved["elementwise"] = saved["elementwise"] + scores * (share.keeps["attn"] | ~share.keeps["elementwise"])

@@ -151,7 +151,7 @@ class Share:
         return output != "down" or block.routed or self.model.norm_at != "pre"
 
     def recomputes(self, block: Block, output: str) -> Amount:
-        return ~self.keeps[output] & (self.stack.eager or self.needs(block, output))
+        return ~self.keeps[output] & (self.stack.reruns_whole_layer or self.needs(block, output))
 
     def passes(self, block: Block, output: str) -> Iterator[tuple[Phase, Amount]]:
         """The forward runs of the work that makes `output`, and its runs again for the backward pass."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from roofline.formulas.matmuls import FP8
 from roofline.formulas.share import Block, Share
 from roofline.groups import Strided
 from roofline.ledger import Collective, Part, Phase
@@ -70,7 +71,10 @@ def _fsdp(share: Share) -> Iterator[Collective]:
     for name, part, params in _tables(share):
         weights = _move(share, f"{name} weights", "all-gather", "fsdp", params)
         weights = replace(weights, overlap="async", part=part, count=share.end_runs * gathers)
-        yield weights
+        # On one stage, a tied table is still there from the embedding.
+        yield (
+            replace(weights, count=weights.count * (layout.pp > 1)) if share.model.tied and part == "head" else weights
+        )
         yield _of_gradients(share, weights, "reduce-scatter", share.end_runs * scatters)
 
 
@@ -144,8 +148,9 @@ def _enter(
     yield gather
     if block:
         yield replace(gather, phase="recompute", count=gather.count * ~share.keeps["elementwise"])
-    if share.stack.regathers_inputs:  # it runs beside the input gradient's matmul
-        yield replace(gather, phase="backward", overlap="async")
+    if share.stack.regathers_inputs:  # it runs beside the input gradient's matmul, and the sum beside the weight's
+        gather = replace(gather, overlap="async")
+        yield replace(gather, phase="backward")
     yield replace(gather, kind="reduce-scatter", phase="backward")
     yield replace(gather, kind="all-reduce", phase="backward", count=runs * np.logical_not(sp))
 
@@ -170,7 +175,8 @@ def _context_parallel(share: Share) -> Iterator[Collective]:
     gather = _move(share, "keys and values", "all-gather", "cp", head * kv_heads * cp)
     uses = layout.cp_kind == "all_gather"
     yield from _there_and_back(gather, share.passes(block, "attn"), uses)
-    yield replace(gather, phase="backward", count=block.runs * uses)
+    again = share.keeps["attn"] | share.stack.eager  # XLA lets a recomputation's gather serve the backward pass too
+    yield replace(gather, phase="backward", count=block.runs * uses * again)
 
     hop = replace(_move(share, "keys and values", "collective-permute", "cp", head * kv_heads), overlap="async")
     uses = layout.cp_kind == "ring"
@@ -191,7 +197,12 @@ def _expert_parallel(share: Share) -> Iterator[Collective]:
     split = Strided(((layout.etp, layout.strides["tp"]),))
     for name, output, kind in (("dispatch", "elementwise", "all-gather"), ("combine", "down", "reduce-scatter")):
         exchange = _move(share, f"expert {name}", "all-to-all", "ep", sent)
-        yield from _there_and_back(exchange, share.passes(block, output))
+        exchange = replace(exchange, copies=model.top_k if share.stack.merges_dispatch else 1)
+        for each in _there_and_back(exchange, share.passes(block, output)):
+            # Such a dispatcher also casts what is bound for the experts before it sends it.
+            inbound = (name == "dispatch") != (each.phase == "backward")
+            narrow = inbound and share.stack.merges_dispatch and share.job.precision == "fp8"
+            yield replace(each, dtype=FP8, bytes=sent) if narrow else each
         shared = replace(_move(share, f"expert {name}", kind, "tp", sent * layout.etp), groups=split)
         yield from _there_and_back(shared, share.passes(block, output))
 

@@ -24,6 +24,10 @@ def is_fp8(dtype: str) -> bool:
     return dtype.startswith(("f8", "f4")) or dtype in ("s8", "u8")
 
 
+def is_grouped(kernel: Kernel) -> bool:
+    return "expert" in kernel.name or "expert" in kernel.scope
+
+
 def peak_flops(kernel: Kernel, gpu: Gpu) -> float:
     if kernel.kind == "other" or kernel.dtype in ("f64", "c128"):
         return gpu.fp32_flops
@@ -49,10 +53,12 @@ def roofline(kernel: Kernel, gpu: Gpu, stack: Stack | None) -> Roofline:
             idle_outputs = gpu.tail_waves * gpu.sms * TILE
             flops = flops * (1 + idle_outputs / np.maximum(batch * m * n, 1)) * (1 + gpu.ramp_depth / np.maximum(k, 1))
     elif kernel.kind == "attention":
-        rate = rate * gpu.attention_efficiency * (stack.attention if stack and gpu.architecture != "ampere" else 1)
+        rate = rate * gpu.attention_efficiency
+        if stack:
+            rate = rate * (stack.attention_ampere if gpu.architecture == "ampere" else stack.attention)
         if kernel.shape and stack:
             flops = flops * (1 + stack.attention_ramp / np.maximum(kernel.shape[2], 1))
-    elif stack and kernel.phase != "optimizer":
+    elif stack and kernel.phase != "optimizer":  # every stack has a fused optimizer
         bandwidth = bandwidth / stack.elementwise
     compute_s, memory_s = flops / rate, kernel.bytes / bandwidth
     return Roofline(compute_s, memory_s, np.maximum(compute_s, memory_s) + gpu.launch_s)
@@ -60,4 +66,4 @@ def roofline(kernel: Kernel, gpu: Gpu, stack: Stack | None) -> Roofline:
 
 def _matmul_in_training(kernel: Kernel, gpu: Gpu, stack: Stack) -> Amount:
     share = gpu.sustained * stack.matmul * (stack.fp8 if is_fp8(kernel.dtype) else 1)
-    return share * stack.experts if "expert" in kernel.name or "expert" in kernel.scope else share
+    return share * stack.experts if is_grouped(kernel) else share

@@ -45,7 +45,7 @@ class Network:
         used, gpus = gpus_per_domain(mesh, cluster), math.prod(mesh.values())
         self.blocks = [np.minimum((level.gpus or 1) // cluster.domain * used, gpus) for level in cluster.levels[:-1]]
         self._spans: dict[int, tuple[Groups, list[Amount]]] = {}
-        self._rates: dict[tuple[int, str], Rates] = {}
+        self._rates: dict[tuple[int, str, int], Rates] = {}
 
     def spans(self, groups: Groups) -> list[Amount]:
         """A group's GPUs, the NVLink domains that it touches, its pods and so on, ending with 1."""
@@ -55,10 +55,10 @@ class Network:
         return self._spans[id(groups)][1]
 
     def rates(self, collective: Collective) -> Rates:
-        key = id(collective.groups), collective.kind
+        key = id(collective.groups), collective.kind, collective.copies
         if key not in self._rates:
             spans = self.spans(collective.groups)
-            levels = [self._per_byte(collective.kind, spans, index) for index in range(len(self.cluster.levels))]
+            levels = [self._per_byte(collective, spans, index) for index in range(len(self.cluster.levels))]
             latency_s = 0.0 if self.ideal else self._latency_s(collective.kind, *spans[:2])
             self._rates[key] = Rates(latency_s, levels, reduce(np.maximum, levels))
         return self._rates[key]
@@ -68,19 +68,23 @@ class Network:
         rates = self.rates(collective)
         return collective.bytes * rates.slowest + rates.latency_s
 
-    def _per_byte(self, kind: str, spans: list[Amount], index: int) -> Amount:
+    def _per_byte(self, collective: Collective, spans: list[Amount], index: int) -> Amount:
+        kind, copies = collective.kind, collective.copies
         level, size, units = self.cluster.levels[index], spans[0], spans[index]
         members = size / units  # the group's GPUs in each unit, whose links it can all use
         siblings = size / spans[1] if index == 0 else units
-        if kind == "all-to-all":
-            share = (siblings - 1) / size if index == 0 else 1 - 1 / units
+        if kind == "all-to-all" and index == 0:  # merged copies are handed out over NVLink when they arrive
+            share = (siblings - 1) / (size if copies == 1 else siblings)
+        elif kind == "all-to-all":  # a token goes to each other unit that one of its copies is bound for
+            share = (units - 1) * (1 - (1 - 1 / units) ** copies) / copies
         elif kind in ("collective-permute", "collective-broadcast"):
             # A pair has only its own link, but the pairs that leave a pod share the pod's.
             share = (siblings > 1) / (np.minimum(members, self._pooled(index)) if index > 1 else 1)
         else:
-            # A real ring takes nearly the whole buffer out of every unit; a tree, like the book, only what others lack.
-            ring = index > 0 and kind != "all-reduce" and not self.ideal
-            share = ((units > 1) * (1 - 1 / size) if ring else 1 - 1 / siblings) / members
+            # A real ring takes nearly the whole buffer out of every unit; the book sends only what others lack,
+            # and so does NCCL's all-reduce between two nodes.
+            ring = (index > 0 and not self.ideal) & (units > (2 if kind == "all-reduce" else 1))
+            share = (1 - 1 / np.where(ring, size, siblings)) / members
         if kind == "all-reduce":
             share = share * (2 if self.ideal else 2 / level.all_reduce_gain)
         return share / (level.bytes_per_s * (1 if self.ideal else level.efficiency * self.speed))
@@ -96,4 +100,5 @@ class Network:
             hops_s = (size - domains) * near_s + (domains - 1) * far_s
         else:  # every message is posted at once
             hops_s = (size / 2 if kind == "all-to-all" else 1) * near_s + (domains > 1) * far_s
-        return (self.cluster.collective_launch_s + hops_s) * (size > 1)
+        start_s = self.cluster.collective_launch_s + (domains > 1) * self.cluster.scale_out_launch_s
+        return (start_s + hops_s) * (size > 1)

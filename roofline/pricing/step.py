@@ -11,7 +11,7 @@ import numpy as np
 
 from roofline.cluster import Cluster
 from roofline.ledger import Collective, Ledger, Work
-from roofline.pricing.kernels import Roofline, ideal_roofline, roofline
+from roofline.pricing.kernels import Roofline, ideal_roofline, is_grouped, roofline
 from roofline.pricing.network import Network
 from roofline.schedules import ceil_div, ticks, waiting_s
 from roofline.stack import Stack
@@ -20,6 +20,7 @@ from roofline.units import GB, Amount
 PHASES = ("forward", "backward", "optimizer")
 RESERVED_BYTES = 1.5 * GB  # the CUDA context, NCCL's buffers and library workspaces
 LAUNCHES_PER_COLLECTIVE = 4  # besides its kernel, the host records and awaits events on two streams
+LAUNCHES_PER_EXPERT = 0.25  # a grouped matmul loops over its experts, but in C++
 HOST_LINK_EFFICIENCY = 0.8  # PCIe's packet headers and flow control
 _TINY = 1e-30
 
@@ -128,7 +129,9 @@ class Price:
         for kernel, seconds in zip(self.ledger.kernels, self.kernel_s, strict=True):
             stretch = stretches[kernel.part, phase_of(kernel)]
             stretch.kernels.append(seconds * kernel.count)
-            stretch.launches.append(kernel.count)
+            if self.stack.eager:
+                grouped = kernel.shape[0] * LAUNCHES_PER_EXPERT if kernel.shape and is_grouped(kernel) else 0
+                stretch.launches.append(kernel.count * (1 + grouped))
         for collective, seconds, shares in zip(self.ledger.collectives, self.collective_s, self._overlaps, strict=True):
             stretch = stretches[collective.part, phase_of(collective)]
             for overlap, share in shares.items():

@@ -72,7 +72,9 @@ def grids(job: Job, cluster: Cluster, gpus: int, stack: Stack, space: Space) -> 
         for kind in np.unique(kinds):
             alike = _take(rows, kinds == kind)
             settings = _settings(space, {axis: alike[axis][0] for axis in AXES})
-            for tp_overlap in space.options("tp_overlap", [stack.tp_overlap]) if all(settings.values()) else ():
+            for tp_overlap in (
+                space.options("tp_overlap", [stack.overlaps_tp(job.attention)]) if all(settings.values()) else ()
+            ):
                 yield Grid(alike, settings, {"order": order, "tp_overlap": tp_overlap})
 
 

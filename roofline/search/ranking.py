@@ -87,7 +87,7 @@ class Ranking:
         price = self.price(layouts)
         capacity = self.capacity_bytes(price)
         times, memory = (np.broadcast_to(each, grid.shape) for each in (price.step_time_s, price.memory_bytes))
-        scores = np.where(memory <= capacity, times, DOES_NOT_FIT + memory)
+        scores = np.where(memory <= capacity, times, DOES_NOT_FIT + memory + times)
         scores += np.where(runs, 0, np.inf)
 
         def keep(best: dict[int, _Entry], keys: np.ndarray, indices: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _COUNTS = {key: key for key in (*AXES, "ep", "etp", "zero")}
 _COUNTS |= {"microbatch_seqs": "microbatch", "virtual_stages": "virtual"}
 _WORDS = {key: key for key in ("remat", "schedule", "cp_kind", "offload", "tp_overlap")} | {"sequence_parallel": "sp"}
 _USUAL = {"schedule": "1f1b", "cp_kind": "ring", "offload": "none"}
+NEARLY_LEANEST = 1.2
 _GATED = {"swiglu": True, "geglu": True, "gelu": False, "relu": False}
 
 
@@ -41,7 +43,12 @@ class Setup:
     def layout(self, cluster: Cluster, stack: Stack) -> Layout:
         """The stated settings, with the best that fit for the others."""
         try:
-            return search(self.job, cluster, self.gpus, stack=stack, space=Space.of(self.settings)).best[0].layout
+            find = partial(search, self.job, cluster, self.gpus, stack=stack, space=Space.of(self.settings))
+            found = find()
+            if not found.best[0].fits and found.searched > 1:
+                # Whoever ran it did not give up much speed for a little memory that would not have been enough.
+                found = find(memory_margin=1 - NEARLY_LEANEST * found.best[0].memory_bytes / cluster.gpu.memory_bytes)
+            return found.best[0].layout
         except InputError:
             if not self.settings.keys() >= set(AXES):
                 raise
@@ -51,7 +58,8 @@ class Setup:
             check_layout(self.job, stated)
         per_rank = divisors(self.job.batch // (stated.dp * stated.fsdp))
         microbatch = min(per_rank, key=lambda size: abs(size - stated.microbatch))
-        return replace(stated, microbatch=microbatch, tp_overlap=self.settings.get("tp_overlap", stack.tp_overlap))
+        tp_overlap = self.settings.get("tp_overlap", stack.overlaps_tp(self.job.attention))
+        return replace(stated, microbatch=microbatch, tp_overlap=tp_overlap)
 
 
 class Run(NamedTuple):

@@ -66,12 +66,12 @@ def summarize(results: list[Result]) -> dict[str, Any]:
     }
 
 
-def misranked_gap(results: list[Result], share: float) -> float:
-    """The predicted gap that covers `share` of the pairs, within a group, that we put in the wrong order."""
+def misranked_gap(results: list[Result]) -> float:
+    """The median predicted gap of the pairs, within a group, that we put in the wrong order."""
     gaps = [
         abs(np.log(a["predicted_step_time_s"] / b["predicted_step_time_s"]))
         for members in by("group", results).values()
         for a, b in combinations(members, 2)
         if (a["predicted_step_time_s"] < b["predicted_step_time_s"]) != (a["step_time_s"] < b["step_time_s"])
     ]
-    return float(np.expm1(np.quantile(gaps, share)))
+    return float(np.expm1(np.median(gaps)))

@@ -1,0 +1,1 @@
+"""Refits the constants of `data/fitted.toml` from benchmarks and published runs."""
