@@ -1,0 +1,74 @@
+"""What the user knows about a run. Whatever they leave out is the question."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from roofline.cluster import Cluster
+from roofline.errors import InputError
+from roofline.job import Job
+from roofline.models import Model
+from roofline.planning.failures import Reliability
+from roofline.search import Space
+
+TOKENS_PER_PARAM = 20  # Chinchilla's ratio (arXiv:2203.15556)
+BYTES_PER_TOKEN = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    cluster: Cluster
+    job_for: Callable[[Model, int], Job]  # a batch that the user left open can suit the number of GPUs
+    model: Model | None = None
+    params: float | None = None  # in place of a model
+    tokens: float | None = None
+    gpus: int | None = None
+
+    deadline_days: float | None = None
+    budget_usd: float | None = None
+    budget_gpu_hours: float | None = None
+    budget_flops: float | None = None
+    tokens_per_param: float = TOKENS_PER_PARAM
+
+    mfu: float | None = None  # replaces the prediction
+    layout: str | None = None
+    space: Space = field(default_factory=Space)
+    stack: str = "jax"
+    ideal: bool = False
+    memory_margin: float = 0.0
+
+    price_per_gpu_hour: float | None = None
+    watts_per_gpu: float | None = None
+    pue: float = 1.0
+    reliability: Reliability = field(default_factory=Reliability)
+    bytes_per_token: float = BYTES_PER_TOKEN
+
+    def __post_init__(self) -> None:
+        if self.model and self.params:
+            raise InputError("--model and --params both give the model's size. Keep one.")
+        if self.budget_usd and not self.price_per_gpu_hour:
+            raise InputError("--budget_usd needs a price to turn it into time. Add --price_per_gpu_hour.")
+        if not self.tokens and not self.limited:
+            raise InputError(
+                "plan needs --tokens, as in --tokens=15T, or a limit to fill: --deadline_days, --budget_usd, "
+                "--budget_gpu_hours or --budget_flops."
+            )
+        if not (self.model or self.params or self.limited):
+            raise InputError("plan needs a model, as in --model=llama3-70b or --params=70B.")
+
+    @property
+    def limited(self) -> bool:
+        return bool(self.deadline_days or self.gpu_hours or self.budget_flops)
+
+    @property
+    def gpu_hours(self) -> float | None:
+        """The tighter of the budgets in money and in time."""
+        bought = self.budget_usd and self.price_per_gpu_hour and self.budget_usd / self.price_per_gpu_hour
+        return min(filter(None, (bought, self.budget_gpu_hours)), default=None)
+
+    @property
+    def question(self) -> str:
+        if not (self.model or self.params):
+            return "model"
+        if not self.tokens:
+            return "tokens"
+        return "deadline" if self.deadline_days and not self.gpus else "duration"
