@@ -132,7 +132,7 @@ def sweep(
 
 def _chosen(meshes: Iterable[Any] | None, gpus: int | None, axes: Sequence[str]) -> list[Any]:
     if meshes is not None and gpus is None and not axes:
-        chosen = [meshes] if isinstance(meshes, str | Mapping) else list(meshes)
+        chosen: list[Any] = [meshes] if isinstance(meshes, str | Mapping) else list(meshes)
     elif meshes is None and gpus is not None and axes:
         check_gpus(count := parse_count(gpus, "gpus"))
         chosen = _divisions(count, [axes] if isinstance(axes, str) else list(axes))

@@ -37,9 +37,13 @@ class Result:
     cached: bool = False
 
 
-def compile_layouts(
-    job: Job,
-    layouts: Iterable[Layout],
+def compile_layouts(job: Job, layouts: Iterable[Layout], **settings: Any) -> Generator[Result, None, None]:
+    """`compile_jobs` for one job."""
+    return compile_jobs([(job, layout) for layout in layouts], **settings)
+
+
+def compile_jobs(
+    jobs: Iterable[tuple[Job, Layout]],
     *,
     compiler: str = "host",
     cluster: str | Cluster = "h100",
@@ -56,8 +60,8 @@ def compile_layouts(
         raise InputError("The time-out and the number of workers must be more than zero.")
     target, store = target_of(compiler, load_cluster(cluster).gpu), Cache.default() if cache else None
     tasks: _Tasks = {}
-    waiting: dict[str, list[Layout]] = {}
-    for layout in layouts:
+    waiting: dict[str, list[tuple[Job, Layout]]] = {}
+    for job, layout in jobs:
         key = cache_key(job, _compiled_part(layout), target)
         if failure := _invalid(job, layout):
             yield Result(layout, failure=failure)
@@ -65,14 +69,14 @@ def compile_layouts(
             yield Result(layout, with_runtime(ledger, job, layout), cached=True)
         else:
             tasks[key] = job, _compiled_part(layout), target
-            waiting.setdefault(key, []).append(layout)
+            waiting.setdefault(key, []).append((job, layout))
     if not tasks:
         return
     keep = store.put if store else lambda key, ledger: None
     outcomes = _on_dask(tasks, keep, timeout_s, scheduler) if scheduler else _here(tasks, keep, timeout_s, workers)
     with contextlib.closing(outcomes):
         for key, outcome in outcomes:
-            yield from (_result(job, layout, outcome) for layout in waiting[key])
+            yield from (_result(job, layout, outcome) for job, layout in waiting[key])
 
 
 def layout_hlo(
@@ -157,7 +161,7 @@ def _on_dask(tasks: _Tasks, keep: Callable[[str, Ledger], None], timeout_s: floa
         keys = {
             client.submit(_dask_task, fingerprint(), task, timeout_s, pure=False): key for key, task in tasks.items()
         }
-        for future in as_completed(keys):
+        for future in as_completed(keys, loop=client.loop):
             try:
                 ledger = future.result()
             except Exception as error:  # ours, or Dask's word that a machine was lost

@@ -41,7 +41,8 @@ def _path_to_slices(flow: Flow, gather: Op, whole: Value) -> list[Op] | None:
     """The ops between a gathered array and the slices that are its only use, if they keep at most half of it."""
     axes, path, kept = flow.axes(gather), [], 0.0
     reached = {whole: False}  # each value, and whether it is computed from the array rather than rearranged
-    waiting, seen = [whole], set()
+    waiting = [whole]
+    seen: set[Op] = set()
     while waiting:
         value = waiting.pop()
         if value in flow.results or len(seen) > _MAX_STEPS:

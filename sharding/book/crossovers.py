@@ -1,0 +1,45 @@
+"""Where compiled programs, priced as the book prices them, turn from communication-bound to compute-bound."""
+
+from dataclasses import replace
+
+from roofline import book
+from roofline.cluster import Cluster
+from roofline.layout import Layout
+from roofline.pricing.step import PhaseTimes
+from roofline.report import build_report
+from sharding.book.terms import Layer
+
+
+def critical_batch(small: Layer, large: Layer, cluster: Cluster) -> float:
+    """In the backward pass the weights' traffic is fixed and the kernels grow with the tokens: where the lines meet."""
+    first, second = (_times(layer, cluster, "backward", tp=False) for layer in (small, large))
+    share = (first.network_s - first.kernels_s) / (
+        second.kernels_s - first.kernels_s - (second.network_s - first.network_s)
+    )
+    return float(small.tokens + share * (large.tokens - small.tokens)) / small.layout.gpus
+
+
+def largest_tp(layer: Layer, cluster: Cluster) -> float:
+    """In the forward pass the kernels shrink with the degree of TP and the traffic does not."""
+    times = _times(layer, cluster, "forward", tp=True)
+    return float(layer.layout.tp * times.kernels_s / times.network_s)
+
+
+def _times(layer: Layer, cluster: Cluster, phase: str, *, tp: bool) -> PhaseTimes:
+    collectives = tuple(each for each in layer.ledger.collectives if (each.axes == ("tp",)) == tp)
+    return build_report(replace(layer.ledger, collectives=collectives), cluster, ideal=True).price.phases[phase]
+
+
+def by_the_book(layout: Layout, cluster: Cluster) -> tuple[float, float, str]:
+    """The book's rule of thumb, its formula for exactly these GPUs, and a word on where the two part."""
+    nodes = layout.gpus // cluster.domain
+    across, pair = nodes > 1, nodes == 2 and cluster.domain > 1
+    note = "The book's figure for 2 nodes counts the scale-out link alone; its formula takes the slowest level." * pair
+    if layout.tp == layout.gpus:
+        quoted = book.largest_tp_limit(cluster, book.D_FF, across=across) + cluster.domain * pair
+        return quoted, book.largest_tp(cluster, book.D_FF, layout.gpus), note
+    quoted = book.critical_batch_limit(cluster, across=across) / (1 + pair)
+    if layout.tp > 1:
+        note = "A node's GPUs share its way out, so TP within a node does not lower the critical batch."
+        return quoted, book.critical_batch_limit(cluster, across=True) * (1 - 1 / nodes), note
+    return quoted, book.critical_batch(cluster, layout.gpus), note
