@@ -6,7 +6,7 @@ from functools import cached_property
 
 from roofline.pricing import Price
 from roofline.pricing.step import phase_of
-from roofline.report import _label as kernel_label
+from roofline.report import kernel_label
 
 HOST_LINK = "host link"
 

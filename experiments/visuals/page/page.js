@@ -1,0 +1,80 @@
+// Lays the view out, and keeps its linked blocks in step with the layouts that the reader filters and chooses.
+
+const view = JSON.parse(document.getElementById("view").textContent);
+const DRAW = { Bars: drawBars, Curves: drawCurves, Tiles: drawTiles, Table: drawTable, Notes: drawNotes, Mesh: drawMesh };
+
+class Explorer {
+  shown = [];
+  chosen = 0;
+  #watchers = [];
+
+  watch(callback) {
+    this.#watchers.push(callback);
+  }
+
+  show(layouts) {
+    this.shown = layouts;
+    this.#watchers.forEach((callback) => callback());
+  }
+
+  choose(layout) {
+    this.chosen = layout;
+    this.show(this.shown);
+  }
+
+  // The table's first rows, and the chosen one wherever it stands.
+  leaders() {
+    return this.shown.filter((layout, at) => at < view.bars_shown || layout === this.chosen);
+  }
+}
+
+function drawBlocks(blocks, parent, explorer) {
+  const cards = blocks.map((block) =>
+    element("section", { class: block.wide ? "card wide" : "card" }, element("h3", {}, block.title), element("p", { class: "caption" }, block.caption)),
+  );
+  parent.append(...cards);
+  blocks.forEach((block, at) => DRAW[block.kind](block, cards[at], explorer));
+}
+
+function drawAnswer() {
+  const [verdict, ...reasons] = view.answer;
+  document.querySelector("header").append(
+    element("p", { class: "command" }, `meshlens ${view.command}`),
+    element("h1", {}, view.title),
+    element("p", { class: "subtitle" }, view.subtitle),
+  );
+  const words = element("div", {}, element("h2", {}, verdict), element("ul", {}, reasons.map((reason) => element("li", {}, reason))));
+  document.getElementById("answer").append(words, statList(view.stats) ?? "");
+}
+
+async function unpackDetails() {
+  const bytes = Uint8Array.from(atob(document.getElementById("details").textContent), (letter) => letter.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+// The chosen layout lies below the charts, so a link leads to it while it is out of sight.
+function followChoice(explorer, details) {
+  const [section, link] = [document.getElementById("detail"), document.getElementById("chosen")];
+  let drawn = null;
+  explorer.watch(() => {
+    if (drawn === explorer.chosen) return;
+    const { name, stats, blocks } = details[explorer.chosen];
+    const grid = element("div", { class: "blocks" });
+    section.replaceChildren(element("h2", {}, name), statList(stats), grid);
+    drawBlocks(blocks, grid, explorer);
+    link.textContent = `↓ ${name}`;
+    link.hidden = drawn === null || section.getBoundingClientRect().top < innerHeight;
+    drawn = explorer.chosen;
+  });
+  new IntersectionObserver(([{ isIntersecting }]) => (link.hidden ||= isIntersecting)).observe(section);
+}
+
+async function start() {
+  const [explorer, details] = [new Explorer(), await unpackDetails()];
+  drawAnswer();
+  if (details.length) followChoice(explorer, details);
+  drawBlocks(view.blocks, document.getElementById("blocks"), explorer);
+  document.body.dataset.ready = "true";
+}
+
+start();

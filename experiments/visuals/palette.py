@@ -1,0 +1,21 @@
+"""Okabe and Ito's colours, which colour-blind readers can tell apart, and what each one means on every chart."""
+
+from collections.abc import Iterable
+from itertools import cycle
+
+BLUE, SKY, GREEN, YELLOW = "#0072b2", "#56b4e9", "#009e73", "#f0e442"
+ORANGE, VERMILION, PURPLE = "#e69f00", "#d55e00", "#cc79a7"
+INK, SLATE, GREY = "#1b2430", "#4a5260", "#c9ced6"
+
+SERIES = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, INK)
+AXES = {"tp": VERMILION, "fsdp": ORANGE, "dp": YELLOW, "pp": SKY, "ep": GREEN, "cp": PURPLE}
+MEMORY = (BLUE, SKY, GREEN, ORANGE, YELLOW, VERMILION, SLATE)
+# Lighter than the rest, since text lies on them.
+REGIMES = {"compute": "#8fcbf0", "memory": "#f7f2b4", "communication": "#f09a4a"}
+
+
+def axis_colors(axes: Iterable[str]) -> dict[str, str]:
+    """Our axes keep their colours, and a user's own take those that are left."""
+    names = list(dict.fromkeys(axes))
+    spare = cycle([color for axis, color in AXES.items() if axis not in names] or [SLATE])
+    return {name: AXES.get(name) or next(spare) for name in names}

@@ -1,0 +1,57 @@
+"""Where the time and the memory of several reports go, a bar for each."""
+
+from collections.abc import Sequence
+
+from experiments.visuals import palette
+from experiments.visuals.blocks import BARS_SHOWN, Bars, Fill
+from experiments.visuals.views.words import Json, time_unit
+from roofline.units import GB, show_bytes, show_seconds
+
+IDLE = (Fill("bubble", palette.GREY, hatched=True), Fill("offload", palette.INK), Fill("overhead", palette.GREY))
+
+
+def time_split(reports: Sequence[Json], labels: Sequence[str], *, linked: bool = False) -> Bars:
+    unit, unit_s = time_unit(report["step_time_s"] for report in reports[:BARS_SHOWN])
+
+    def cause(fill: Fill) -> Fill:
+        return Fill(fill.name, fill.color, [each["time_s"][fill.name] / unit_s for each in reports], fill.hatched)
+
+    def exposed(name: str, color: str, axes: list[str]) -> Fill:
+        times = [sum(each["exposed_by_axis_s"].get(axis, 0) for axis in axes) / unit_s for each in reports]
+        return Fill(name, color, times, hatched=color == palette.SLATE)
+
+    names = sorted({axis for report in reports for axis in report["exposed_by_axis_s"]})
+    single, joint = [name for name in names if "+" not in name], [name for name in names if "+" in name]
+    fills = [cause(Fill("compute", palette.BLUE))]
+    fills += [exposed(axis, color, [axis]) for axis, color in palette.axis_colors(single).items()]
+    fills += [exposed(joint[0] if len(joint) == 1 else "several axes", palette.SLATE, joint), *map(cause, IDLE)]
+    return Bars(
+        title="Where the step's time goes",
+        caption="An axis stands for its exposed communication. Overhead is launches and waiting for slow GPUs.",
+        unit=unit,
+        labels=labels,
+        fills=[fill for fill in fills if any(fill.values)],
+        totals=[show_seconds(report["step_time_s"]) for report in reports],
+        linked=linked,
+    )
+
+
+def memory_split(reports: Sequence[Json], labels: Sequence[str], *, linked: bool = False) -> Bars:
+    parts = dict.fromkeys(part for report in reports for part in report["memory"])
+    fills = [
+        Fill(part, palette.MEMORY[at % len(palette.MEMORY)], [each["memory"].get(part, 0) / GB for each in reports])
+        for at, part in enumerate(parts)
+    ]
+    capacities = [report["capacity_bytes"] / GB for report in reports]
+    return Bars(
+        title="Memory on a GPU",
+        caption="At the step's peak, on the stage that needs most.",
+        unit="GB",
+        labels=labels,
+        fills=[fill for fill in fills if any(fill.values)],
+        totals=[show_bytes(report["memory_bytes"]) for report in reports],
+        limit_name="usable capacity",
+        limits=capacities,
+        cut_at=2 * max(*capacities, min(report["memory_bytes"] for report in reports) / GB),
+        linked=linked,
+    )

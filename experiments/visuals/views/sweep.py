@@ -1,0 +1,94 @@
+"""`sweep`: the recommendation, the ranked layouts, and the charts that say why."""
+
+from collections.abc import Sequence
+
+from experiments.visuals import palette
+from experiments.visuals.blocks import Block, Chart, Curves, Point, Series, Table, View, log_axis, number
+from experiments.visuals.views import scaling
+from experiments.visuals.views.costs import memory_split, time_split
+from experiments.visuals.views.detail import detail, stats
+from experiments.visuals.views.regime_tiles import regime_tiles
+from experiments.visuals.views.rooflines import layouts_roofline
+from experiments.visuals.views.words import SOURCES, Json, gpus_text, job_text, percent, spaced, time_unit
+from roofline.units import GB, show_bytes, show_count, show_seconds
+
+
+def view(document: Json) -> View:
+    if document.get("points"):
+        return scaling.view(document)
+    reports, cluster = document["reports"], document["cluster"]
+    ranks = [report.get("rank") or at for at, report in enumerate(reports, 1)]
+    labels = [f"#{rank} {spaced(report['label'])}" for rank, report in zip(ranks, reports, strict=True)]
+    where: list[Chart] = [layouts_roofline(reports, labels, document["ceilings"])]
+    if document.get("regime_map", {}).get("rows"):
+        where.append(regime_tiles(document["regime_map"], document["job"]["seq_len"]))
+    costs = [time_split(reports, labels, linked=True), memory_split(reports, labels, linked=True)]
+    blocks: list[Block] = [_ranking(reports, ranks, document["searched"]), *where, *costs]
+    if len(document.get("frontier", [])) > 1:
+        blocks.append(_frontier(document["frontier"], reports[0]["capacity_bytes"]))
+    return View(
+        command="sweep",
+        title=f"{document['model']['name']} on {gpus_text(reports[0]['gpus'], cluster)}",
+        subtitle=job_text(document),
+        answer=document["recommendation"],
+        stats=stats(reports[0]),
+        blocks=blocks,
+        figure=[*costs, *where],
+        details=(
+            detail(f"#{rank} {spaced(report['name'])}", report, cluster)
+            for rank, report in zip(ranks, reports, strict=True)
+        ),
+    )
+
+
+def _ranking(reports: Sequence[Json], ranks: Sequence[int], searched: int) -> Table:
+    rows = [
+        [
+            number(rank),
+            spaced(report["label"]) + (f" ({report['landmark']})" if report.get("landmark") else ""),
+            number(report["step_time_s"], show_seconds),
+            number(report["mfu"], percent),
+            number(report["tokens_per_s"], show_count),
+            number(report["memory_bytes"], show_bytes),
+            "yes" if report["fits"] else "no",
+            report["bound"],
+            SOURCES[report["source"]],
+            spaced(report["name"].removeprefix(report["label"])).strip(),
+        ]
+        for rank, report in zip(ranks, reports, strict=True)
+    ]
+    return Table(
+        title="Ranked layouts",
+        caption=f"The best settings of each mesh, from {searched:,} layouts. Choose a row to see it in full.",
+        columns=["#", "Mesh", "Step time", "MFU", "Tokens/s", "Memory", "Fits", "Bound by", "Counts", "Settings"],
+        rows=rows,
+        search_hint="Search, as in: tp=8 remat=none",
+        facets=["Fits", "Bound by", "Counts"],
+        linked=True,
+    )
+
+
+def _frontier(frontier: Sequence[Json], capacity_bytes: float) -> Curves:
+    unit, unit_s = time_unit([frontier[0]["step_time_s"]])
+    points = [
+        Point(
+            each["memory_bytes"] / GB,
+            each["step_time_s"] / unit_s,
+            f"{spaced(each['name'])}\n{show_seconds(each['step_time_s'])}, {show_bytes(each['memory_bytes'])}",
+            hollow=not each["fits"],
+        )
+        for each in frontier
+    ]
+    y = log_axis(f"step time ({unit})", [point.y for point in points], 1.15)
+    capacity = [Point(capacity_bytes / GB, y.low), Point(capacity_bytes / GB, y.high)]
+    return Curves(
+        title="Time against memory",
+        caption="By formulas, no other layout is both faster and smaller than one of these.",
+        x=log_axis("memory on a GPU (GB)", [point.x for point in points + capacity], 1.15),
+        y=y,
+        series=[
+            Series("layouts", palette.BLUE, points, "solid", "circle"),
+            Series("usable capacity", palette.INK, capacity, "dashed"),
+        ],
+        wide=True,
+    )
