@@ -12,6 +12,7 @@ from roofline.job import Job
 from roofline.layout import Layout
 from roofline.ledger import Ledger
 from roofline.models import load_model
+from roofline.runtime import with_runtime
 from roofline.validity import check_layout
 from sharding.compiler import compile_step
 from sharding.hlo import parse_module, read_module
@@ -137,7 +138,7 @@ def compiled_ledger(job: Job, layout: Layout) -> tuple[Ledger, str]:
     """The ledger, and what the compiler logged."""
     compiled = compile_step(*abstract_step(job, layout))
     reading = read_module(parse_module(compiled.text), mesh=compiled.mesh, source="host")
-    return step_ledger(reading, job, layout), compiled.log
+    return with_runtime(step_ledger(reading, job, layout), job, layout), compiled.log
 
 
 def sent_by_axis(ledger: Ledger) -> dict[str, float]:

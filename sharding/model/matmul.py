@@ -1,16 +1,18 @@
 """The product of activations and weights, in their own dtype or with fp8 operands."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 
-def matmul(x: Array, w: Array, fp8: bool = False) -> Array:
-    """[..., tokens, inputs] × [..., inputs, outputs]."""
-    return _fp8_matmul(x, w) if fp8 else contract(x, w, -1, -2)
+def matmul(x: Array, w: Array, fp8: bool, input_kept_as: str = "elementwise") -> Array:
+    """[..., tokens, inputs] × [..., inputs, outputs]. The backward pass reads the input by its remat name."""
+    return _fp8_matmul(input_kept_as, x, w) if fp8 else contract(checkpoint_name(x, input_kept_as), w, -1, -2)
 
 
 def contract(a: Array, b: Array, along_a: int, along_b: int, dtype: DTypeLike | None = None) -> Array:
@@ -33,19 +35,23 @@ def _narrow(x: Array, dtype: DTypeLike) -> _Scaled:
 
 
 def _product(a: _Scaled, b: _Scaled, along_a: int, along_b: int, dtype: DTypeLike) -> Array:
-    # Unscaled sums pass float16's range; bfloat16, which fp8 training computes in, has float32's.
     return (contract(a.values, b.values, along_a, along_b, dtype) * (a.scale * b.scale)).astype(dtype)
 
 
-@jax.custom_vjp
-def _fp8_matmul(x: Array, w: Array) -> Array:
-    return _product(_narrow(x, jnp.float8_e4m3fn), _narrow(w, jnp.float8_e4m3fn), -1, -2, x.dtype)
+def _forward(input_kept_as: str, x: Array, w: Array) -> tuple[Array, tuple[_Scaled, Array]]:
+    narrow = jax.tree.map(lambda part: checkpoint_name(part, input_kept_as), _narrow(x, jnp.float8_e4m3fn))
+    return _product(narrow, _narrow(w, jnp.float8_e4m3fn), -1, -2, x.dtype), (narrow, w)
 
 
-def _fp8_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    x, w = (_narrow(operand, jnp.float8_e4m3fn) for operand in saved)
+def _backward(_: str, saved: tuple[_Scaled, Array], dy: Array) -> tuple[Array, Array]:
+    x, w = saved[0], _narrow(saved[1], jnp.float8_e4m3fn)
     gradient = _narrow(dy, jnp.float8_e5m2)  # gradients need range more than precision
     return _product(gradient, w, -1, -1, dy.dtype), _product(x, gradient, -2, -2, dy.dtype)
 
 
-_fp8_matmul.defvjp(lambda x, w: (_fp8_matmul.fun(x, w), (x, w)), _fp8_backward)
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fp8_matmul(input_kept_as: str, x: Array, w: Array) -> Array:
+    return _forward(input_kept_as, x, w)[0]
+
+
+_fp8_matmul.defvjp(_forward, _backward)

@@ -59,9 +59,9 @@ class Linear(nnx.Module):
         with jax.named_scope(self.name):
             if self.split == "outputs":
                 x = place.gather(x, self.shards)
-            if self.kept_as != "out":  # that one's input is attention's output, which has a name of its own
-                x = checkpoint_name(x, "elementwise")
-            y = matmul(x, self.kernel.get_value(), place.job.precision == "fp8" and not exact)
+            # Attention saves its own output, so the projection that follows has no need to.
+            input_kept_as = "nothing" if self.kept_as == "out" else "elementwise"
+            y = matmul(x, self.kernel.get_value(), place.job.precision == "fp8" and not exact, input_kept_as)
             if self.split == "inputs":
                 y = place.scatter(y, self.shards)
             return checkpoint_name(y if self.bias is None else y + per_token(self.bias, y), self.kept_as)

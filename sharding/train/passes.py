@@ -88,14 +88,13 @@ class Passes:
             return sums, x
         return self._stack("leading", sums, x, jnp.int32(first_slot), jnp.zeros_like(self.place.index("worker")))
 
-    def layers(self, sums: Tree, x: Array, chunk: Array | None = None) -> tuple[Tree, Array]:
-        """Each worker's stage. `chunk` [stages] says which of its chunks, if it has several."""
+    def layers(self, sums: Tree, x: Array, chunk: Array | int = 0) -> tuple[Tree, Array]:
+        """One chunk of each worker's stage. An array [stages] gives each stage its own."""
         place, (layers, slots) = self.place, self.depth("layers")
         stages = place.size("stage")
-        position = place.index("stage") + (0 if chunk is None else chunk * stages)
-        first = place.job.model.layers - layers + position * slots
+        first = place.job.model.layers - layers + (place.index("stage") + chunk * stages) * slots
         numbers = place.constrain(jnp.repeat(first, place.size("worker") // stages), "worker")
-        return self._stack("layers", sums, x, jnp.int32(0) if chunk is None else chunk * slots, numbers)
+        return self._stack("layers", sums, x, jnp.int32(chunk * slots), numbers)
 
     def _stack(self, part: str, sums: Tree, x: Array, first_slot: Array, first_number: Array) -> tuple[Tree, Array]:
         place, layout, (layers, slots) = self.place, self.place.layout, self.depth(part)

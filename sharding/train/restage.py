@@ -46,8 +46,7 @@ class _Loops:
 def restage(ledger: Ledger, reading: Reading, job: Job, layout: Layout) -> Ledger:
     pipeline = ledger.pipeline
     loops = _Loops(layout, job.model.moe_layers or job.model.layers, pipeline.microbatches, ticks(pipeline))
-    at_head = peak_within(reading.buffers, "head")
-    masters = [each for each in at_head if each.part == "arguments" and part_of(each) == "weights"]
+    masters = [each for each in reading.peak if each.part == "arguments" and part_of(each) == "weights"]
     padding = _bytes([each for each in masters if owner(each) == "layers"]) * (1 - loops.filled) / _bytes(masters)
     kernels = (each for each in ledger.kernels if scopes.section(each.scope) != "pipeline")
     hops = (each for each in ledger.collectives if each.name == "activations")
@@ -61,7 +60,7 @@ def restage(ledger: Ledger, reading: Reading, job: Job, layout: Layout) -> Ledge
         ledger,
         kernels=tuple(_useful(each, loops, 1 - padding) for each in kernels),
         collectives=tuple(collectives),
-        memory=_memory(ledger, reading, at_head, loops, job),
+        memory=_memory(ledger, reading, loops, job),
         notes=(*ledger.notes, note),
     )
 
@@ -84,30 +83,31 @@ def _bytes(buffers: list[Buffer]) -> int:
     return sum(buffer.bytes for buffer in buffers)
 
 
-def _memory(ledger: Ledger, reading: Reading, at_head: list[Buffer], loops: _Loops, job: Job) -> Held:
-    """While the head runs, the program holds all of its state and what every tick has saved."""
-    layer, embed, head = _state(at_head, loops, job)
+def _memory(ledger: Ledger, reading: Reading, loops: _Loops, job: Job) -> Held:
+    at_head, at_layer = (peak_within(reading.buffers, section) for section in ("head", "layers"))
+    stages, model = loops.layout.pp, job.model
+    embed, leading = (_end_state(at_head, stages, part) for part in ("embed", "leading"))
+    head = _end_state(at_head, stages, "head", "embed" if model.tied else "head")
+    staged = by_part(each for each in at_layer if owner(each) == "layers")
+    layer = {part: (staged[part] * loops.filled * stages + leading[part]) / model.layers for part in STATE}
+    # While the head runs, the program holds what every tick has saved, and nothing else that is stacked by tick.
     saved = [each for each in at_head if part_of(each) == "activations" and each.shape.dims[:1] == (loops.ticks,)]
     layer["activations"] = _bytes(saved) / (loops.ticks * loops.chunk)
-    at_layer = peak_within(reading.buffers, "layers", backward=True)
     for held, section, buffers in ((layer, "layers", at_layer), (head, "head", at_head)):
-        own = (each for each in buffers if scopes.section(each.scope) == section)
-        held["workspace"] = by_part(own)["workspace"]
+        held["workspace"] = by_part(each for each in buffers if scopes.section(each.scope) == section)["workspace"]
     return {part: float(held) for part, held in stage_memory(ledger.pipeline, layer, embed, head).items()}
 
 
-def _state(buffers: list[Buffer], loops: _Loops, job: Job) -> tuple[Held, Held, Held]:
-    """The mean layer's, the embedding's and the head's state on the stage that would own them."""
-    stages = loops.layout.pp
-    staged = by_part(each for each in buffers if owner(each) == "layers")
-    # The other parts are cut alike, so they divide their state as they do their master weights.
-    others = [each for each in buffers if owner(each) != "layers"]
-    shared, masters = by_part(others), [each for each in others if each.part == "arguments" and owner(each)]
+def _end_state(at_head: list[Buffer], stages: int, *parts: str) -> Held:
+    """The state of parts that the program cuts among the stages, for one stage that holds them whole.
 
-    def state(*parts: str) -> Held:
-        share = _bytes([each for each in masters if owner(each) in parts]) / _bytes(masters)
-        return {part: shared[part] * share * stages for part in STATE}
+    Their working weights and their sums are never all live at once, but they are stored as the head's table is.
+    """
+    held = by_part(each for each in at_head if each.part == "arguments" and owner(each) in parts)
+    tables = [each for each in at_head if owner(each) in ("embed", "head")]
 
-    leading = state("leading")
-    layer = {part: (staged[part] * loops.filled * stages + leading[part]) / job.model.layers for part in STATE}
-    return layer, state("embed"), state("head", "embed") if job.model.tied else state("head")
+    def table(part: str, kind: str) -> int:
+        return max((each.bytes for each in tables if (part_of(each), each.part) == (part, kind)), default=0)
+
+    like_table = held["weights"] / table("weights", "arguments")
+    return {part: stages * (held[part] + like_table * table(part, "temporaries")) for part in STATE}

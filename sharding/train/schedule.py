@@ -33,9 +33,10 @@ def pipelined(passes: Passes, sums: Tree, batch: Batch, seed: Array) -> tuple[Tr
     """GPipe: every forward pass, then every backward pass. Only the head turns around at once, to free its logits."""
 
     def body(sums: Tree, xs: Array) -> tuple[Tree, Array]:
-        # Were the slot a constant, JAX would lift the gathers out of the loop and keep every leading layer whole.
-        slots = jnp.zeros(len(xs), jnp.int32)
-        return _circulate(passes, *lax.scan(lambda sums, inputs: passes.leading(sums, *inputs), sums, (xs, slots)))
+        def leading(sums: Tree, inputs: tuple[Array, Array]) -> tuple[Tree, Array]:
+            return passes.leading(sums, inputs[0], _first(inputs[1]))
+
+        return _circulate(passes, *lax.scan(leading, sums, (xs, jnp.arange(len(xs)))))
 
     def head(sums: Tree, inputs: tuple[Array, Array]) -> tuple[Tree, tuple[Array, Array]]:
         loss, sums, dx = backpropagate(lambda sums, x: passes.head(sums, x, inputs[1]), sums, seed, inputs[0])
@@ -49,6 +50,11 @@ def pipelined(passes: Passes, sums: Tree, batch: Batch, seed: Array) -> tuple[Tr
     sums, (losses, dys) = lax.scan(head, sums, (ys, batch.targets))
     sums, dxs = pull_back((sums, dys))
     return lax.scan(embed_backward, sums, (batch.tokens, dxs))[0], losses
+
+
+def _first(iteration: Array) -> Array:
+    """Index 0, as a loop's variable. Given a constant, JAX lifts the gathers out and keeps all weights whole."""
+    return 0 * iteration
 
 
 def _circulate(passes: Passes, sums: Tree, xs: Array) -> tuple[Tree, Array]:
@@ -67,7 +73,7 @@ def _circulate(passes: Passes, sums: Tree, xs: Array) -> tuple[Tree, Array]:
 
     def tick(carry: tuple[Tree, Array], inputs: tuple[Array, Array]) -> tuple[tuple[Tree, Array], Array]:
         time, fresh = inputs
-        chunk = (time - place.index("stage")) // stages % laps if laps > 1 else None
+        chunk = (time - place.index("stage")) // stages % laps if laps > 1 else _first(time)
         sums, y = passes.layers(carry[0], choose(time, fresh, carry[1]), chunk)
         return (sums, _hop(y, place)), y
 

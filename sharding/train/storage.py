@@ -121,7 +121,8 @@ class Storage:
 
     def zero_sums(self) -> Array:
         with jax.named_scope(f"gradients[{self.name}]"):
-            zeros = jnp.zeros(self._shape(self.slots, range(self.sums_cuts, GROUPS)), jnp.float32)
+            zero = lax.optimization_barrier(jnp.float32(0))  # folded into a constant, the sums would lose their scope
+            zeros = lax.broadcast(zero, self._shape(self.slots, range(self.sums_cuts, GROUPS)))
             return self.pin(zeros, self.sums_cuts)
 
     def addend(self, gradient: Array) -> Array:
