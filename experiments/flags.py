@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -40,6 +41,7 @@ class Flags:
         self._values = absl.FlagValues()
         self._parsers: dict[str, Parse] = {}
         self._arguments: dict[str, bool] = {}  # whether each is required
+        self._rest: str | None = None  # the name for all further arguments
         self._outputs: list[str] = []
         self._help: list[tuple[str, str]] = []
 
@@ -50,6 +52,10 @@ class Flags:
     def argument(self, name: str, *, required: bool = True) -> None:
         """A positional argument."""
         self._arguments[name] = required
+
+    def arguments(self, name: str) -> None:
+        """A list of the positional arguments that are left, which may be empty."""
+        self._rest = name
 
     def value(self, name: str, default: str | None, meta: str, about: str, parse: Parse | None = None) -> None:
         """`--name=META`, as text unless `parse` reads it. The default is written as a user would type it."""
@@ -91,6 +97,7 @@ class Flags:
 
     def help(self, about: str) -> str:
         arguments = [name.upper() if required else f"[{name.upper()}]" for name, required in self._arguments.items()]
+        arguments += [f"[{self._rest.upper()} ...]"] if self._rest else []
         lines = [" ".join(["Usage: meshlens", self._command, *arguments, "[--flag=value ...]"]), "", about.strip()]
         indent = " " * _HELP_INDENT
         for flag, text in self._help:
@@ -127,17 +134,19 @@ class Flags:
         return f"--{name}={value}"
 
     def _named(self, arguments: list[str]) -> dict[str, Any]:
-        names = list(self._arguments)
-        if extra := arguments[len(names) :]:
+        names, extra = list(self._arguments), arguments[len(self._arguments) :]
+        if extra and not self._rest:
             raise InputError(f"Unexpected argument {extra[0][:80]!r}. Write flags as --name=value, with no spaces.")
         if missing := [name.upper() for name in names[len(arguments) :] if self._arguments[name]]:
             raise InputError(f"{self._command} needs {' and '.join(missing)}. See `meshlens {self._command} --help`.")
-        return dict.fromkeys(names) | dict(zip(names, arguments, strict=False))
+        rest = {self._rest: extra} if self._rest else {}
+        return dict.fromkeys(names) | dict(zip(names, arguments, strict=False)) | rest
 
     def _check_distinct(self, values: dict[str, Any]) -> None:
         """No output may replace an input, or another output."""
-        texts = (value for name, value in values.items() if name not in self._outputs and isinstance(value, str))
-        taken = {os.path.realpath(text) for text in texts if os.path.isfile(text)}
+        inputs = (value for name, value in values.items() if name not in self._outputs)
+        items = (item for value in inputs for item in (value if isinstance(value, list) else [value]))
+        taken = {os.path.realpath(item) for item in items if isinstance(item, str) and os.path.isfile(item)}
         for name in filter(values.get, self._outputs):
             if (path := os.path.realpath(values[name])) in taken:
                 raise InputError(f"--{name} would overwrite {values[name]}, which this run also uses. Name another.")
@@ -165,6 +174,14 @@ def parse_share(text: str, name: str) -> float:
     if share >= 1 and not percent:
         raise InputError(f"{name} is a share. For {share:g} percent, write {share / 100:g} or {share:g}%.")
     return share
+
+
+def parse_count_or_all(text: str, name: str, *, zero: bool = False) -> int:
+    if text.strip().lower() == "all":
+        return sys.maxsize
+    if text.strip().isalpha():
+        raise InputError(f"{name} takes a number or all, not {text[:40]!r}.")
+    return min(parse_count(text, name, zero=zero), sys.maxsize)
 
 
 def parse_counts(text: str, name: str) -> list[int]:

@@ -7,11 +7,13 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 from rich.console import Console, RenderableType
 
+from experiments import visuals
 from experiments.flags import Flags, Options
 from roofline.files import write_atomically
 from roofline.report import Report
@@ -22,12 +24,17 @@ NARROWEST = 80
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    document: dict[str, Any]  # --format=json, and all that the page and the plot are drawn from
+    # --format=json, and all that the page and the plot are drawn from. A function is called only if it is needed.
+    document: dict[str, Any] | Callable[[], dict[str, Any]]
     parts: Iterable[RenderableType]  # --format=table. From a generator, they cost nothing in the other formats
     rows: Iterable[dict[str, Any]]  # --format=csv
     columns: Sequence[str] = ()  # the CSV's first columns, so that it has a header even with no rows
     report: Report | None = None  # the step that --trace draws
     status: int = 0
+
+    @cached_property
+    def json(self) -> dict[str, Any]:
+        return strict(self.document() if callable(self.document) else self.document)
 
 
 def define_output(flags: Flags, *, pictures: bool = True, trace: bool = False) -> None:
@@ -35,7 +42,7 @@ def define_output(flags: Flags, *, pictures: bool = True, trace: bool = False) -
     flags.choice("format", "table", ("table", "json", "csv"), "What goes to stdout")
     if pictures:
         flags.output("html", "Write an interactive page that works offline")
-        flags.output("plot", "Save the main figure as .png, .svg or .pdf", suffixes=(".png", ".svg", ".pdf"))
+        flags.output("plot", "Save the main figure as .png, .svg or .pdf", suffixes=visuals.PLOT_SUFFIXES)
     if trace:
         flags.output("trace", "Write the predicted step as a timeline for ui.perfetto.dev")
 
@@ -44,7 +51,7 @@ def deliver(command: str, result: Result, options: Options) -> None:
     """The files are written even when the reader of stdout has gone, and stdout even when a file fails."""
     try:
         if options.format == "json":
-            print(json.dumps(strict(result.document), indent=1, allow_nan=False))
+            print(json.dumps(result.json, indent=1, allow_nan=False))
         elif options.format == "csv":
             _write_csv(list(result.rows), result.columns)
         else:
@@ -58,15 +65,10 @@ def deliver(command: str, result: Result, options: Options) -> None:
 
 def _write_pictures(command: str, result: Result, options: Options) -> None:
     page, plot, trace = (getattr(options, name, None) for name in ("html", "plot", "trace"))
-    if not (page or plot or trace):
-        return
-    from experiments import visuals
-
-    document = strict(result.document)
     if page:
-        save(page, visuals.page_html(command, document))
+        save(page, visuals.page_html(command, result.json))
     if plot:
-        save(plot, visuals.plot_bytes(command, document, plot.suffix.lower()))
+        save(plot, visuals.plot_bytes(command, result.json, plot.suffix.lower()))
     if trace and result.report:
         save(trace, visuals.trace_json(result.report))
 

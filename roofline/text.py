@@ -2,20 +2,33 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
 from roofline.report import Report
 from roofline.units import show_bytes, show_count, show_flops, show_seconds
 
+Row = dict[str, Any]
+
 WIDTH = 100
+_PHASES = {"forward": "fwd", "recompute": "remat", "backward": "bwd", "optimizer": "opt"}
+_SOURCES = {
+    "formula": "from formulas, not compiled",
+    "host": "compiled by XLA's partitioner on the host, with a model of GPU fusion",
+    "cuda": "compiled by XLA's GPU compiler",
+    "file": "read from HLO text",
+}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# A line may end after a space that is not between a number and its unit, or after a comma within a layout.
+_BREAK = re.compile(r"(?<= )(?!(?:[kMGTP]?B|[mµ]?s|[MGTP]?FLOP)\b)|(?<=,)(?=[a-z_]+=)")
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -23,17 +36,36 @@ def plain(text: object, style: str = "") -> Text:
     return Text(_CONTROL.sub("\ufffd", str(text)), style=style)
 
 
+@dataclass(frozen=True)
+class Prose:
+    """Plain text that wraps without cutting a figure from its unit, or a layout in the middle of a setting."""
+
+    text: str
+    style: str = ""
+    bullet: str = ""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        lines = [self.bullet]
+        for piece in _BREAK.split(self.text):
+            if lines[-1] != self.bullet and cell_len(lines[-1] + piece.rstrip()) > options.max_width:
+                lines.append(" " * len(self.bullet))
+            lines[-1] += piece
+        yield from (plain(line.rstrip(), self.style) for line in lines)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A column whose name starts with `>` holds numbers: it is set to the right and never wraps."""
+    """A column whose name starts with `>` holds numbers: it is set to the right. With `>` or `<` it never wraps."""
     drawn = Table(title=plain(title, "bold") if title else None, title_justify="left", box=box.SIMPLE_HEAD)
     drawn.pad_edge = drawn.show_edge = False
     drawn.padding = (0, 1, 0, 0)
     drawn.min_width = min(len(title), WIDTH)
     for column in columns:
-        number = column.startswith(">")
-        drawn.add_column(
-            plain(column.lstrip(">")), justify="right" if number else "left", no_wrap=number, overflow="fold"
-        )
+        number, whole = column.startswith(">"), column.startswith(("<", ">"))
+        drawn.add_column(plain(column[whole:]), justify="right" if number else "left", no_wrap=whole, overflow="fold")
     for row in rows:
         drawn.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
     return drawn
@@ -54,12 +86,14 @@ def summary(report: Report) -> Table:
     likely = f" (likely {show_seconds(low)} to {show_seconds(high)})" if report.error else ""
     tokens = f", {show_count(report.tokens_per_s)} tokens/s" if report.tokens_per_s else ""
     mesh = ",".join(f"{axis}={size}" for axis, size in ledger.mesh.items())
+    full_s, none_s = price.full_overlap_s, price.no_overlap_s
     flops = {kind: ledger.flops(kind) for kind in ("matmul", "attention", "other")}
     rows = {
         "Layout" if report.layout else "Mesh": str(report.layout or mesh),
-        "Cluster": f"{report.gpus:,} × {report.cluster.gpu.name} ({report.cluster.name}); counts from: {ledger.source}",
+        "Cluster": f"{report.gpus:,} × {report.cluster.gpu.name} ({report.cluster.name})",
+        "Counts": _SOURCES[ledger.source],
         "Step time": f"{at_least}{show_seconds(report.step_time_s)}{likely}, {regime(report)}",
-        "Bounds": f"{show_seconds(price.full_overlap_s)} with full overlap, {show_seconds(price.no_overlap_s)} with none",
+        "Bounds": f"{show_seconds(full_s)} with full overlap, {show_seconds(none_s)} with none",
         "Spent on": _parts(price.breakdown, show_seconds),
         "Exposed": _parts(report.exposed_by_axis_s, show_seconds),
         "MFU": f"{report.mfu:.1%}{tokens}",
@@ -74,11 +108,11 @@ def summary(report: Report) -> Table:
     grid.add_column(overflow="fold")
     for label, value in rows.items():
         if value:
-            grid.add_row(plain(label, "bold"), plain(value))
+            grid.add_row(plain(label, "bold"), Prose(value))
     return grid
 
 
-def _parts(amounts: dict[str, float], show: Any) -> str:
+def _parts(amounts: Mapping[str, float], show: Callable[[float], str]) -> str:
     return ", ".join(f"{name} {show(amount)}" for name, amount in amounts.items() if amount > 1e-12)
 
 
@@ -86,51 +120,78 @@ def _place(where: str) -> str:
     return PurePath(where).name
 
 
+def _source(report: Report, row: Row) -> str:
+    """The built-in step's work has telling names. In a user's program, the line says more."""
+    return row["name"] if report.job else _place(row["where"])
+
+
+def _grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    """Costliest first."""
+    groups: dict[Any, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return dict(sorted(groups.items(), key=lambda item: -sum(row["time_s"] for row in item[1])))
+
+
+def _traffic(rows: list[Row]) -> list[str]:
+    runs = sum(row["count"] for row in rows)
+    each = sum(row["bytes"] * row["count"] for row in rows) / (runs or 1)
+    times = (show_seconds(sum(row[key] for row in rows)) for key in ("time_s", "exposed_s"))
+    return [show_bytes(each), _runs(runs), *times]
+
+
+def _runs(count: float) -> str:
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
+
+
 def collectives_table(report: Report, limit: int) -> Table:
-    """Collectives of one kind, axes, phase and source line share a row, costliest first."""
-    groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
-    for row in report.collectives():
-        source = " ".join(filter(None, [row["name"] if report.job or not row["where"] else "", _place(row["where"])]))
-        key = row["kind"].removeprefix("collective-"), "+".join(row["axes"]), row["phase"], row["dtype"]
-        groups.setdefault((*key, source if row["where"] or report.job else ""), []).append(row)
+    """Under each mesh axis, a row for the collectives of one kind, dtype and source, up to `limit` rows."""
 
-    def figures(rows: list[dict[str, Any]]) -> list[str]:
-        runs = sum(row["count"] for row in rows)
-        each = sum(row["bytes"] * row["count"] for row in rows) / (runs or 1)
-        times = (show_seconds(sum(row[key] for row in rows)) for key in ("time_s", "exposed_s"))
-        return [show_bytes(each), f"{runs:,.6g}", *times]
+    def alike(row: Row) -> tuple[str, ...]:
+        return row["kind"].removeprefix("collective-"), row["dtype"], _source(report, row), *row["axes"]
 
-    ranked = sorted(groups.items(), key=lambda item: -sum(row["time_s"] for row in item[1]))
-    lines = [[*key[:4], *figures(rows), key[4]] for key, rows in ranked[:limit]]
-    if rest := [row for _, rows in ranked[limit:] for row in rows]:
-        lines.append([f"{len(ranked) - limit} more", "", "", "", *figures(rest), ""])
-    columns = ["kind", "axes", "phase", "dtype", ">each", ">runs", ">time", ">exposed", "source"]
+    collectives, lines = report.collectives(), list[Sequence[object]]()
+    listed = set(list(_grouped(collectives, alike))[:limit])
+    for axes, rows in _grouped(collectives, lambda row: "+".join(row["axes"])).items():
+        networks = " and ".join(dict.fromkeys(row["network"] for row in rows))
+        span = f"{max(row['group_size'] for row in rows):,} GPUs, on {networks}"
+        lines.append([plain(cell, "bold") for cell in (axes, "", "", "", *_traffic(rows)[1:], span)])
+        groups = _grouped(rows, alike)
+        for key in filter(listed.__contains__, groups):
+            phases = "+".join(
+                short for phase, short in _PHASES.items() if any(r["phase"] == phase for r in groups[key])
+            )
+            lines.append([f"  {key[0]}", phases, key[1], *_traffic(groups[key]), key[2]])
+        if rest := [row for key in groups if key not in listed for row in groups[key]]:
+            lines.append([f"  {len(groups.keys() - listed)} more", "", "", *_traffic(rest)])
+    columns = ["<axes and kind", "<phase", "<dtype", ">each", ">runs", ">time", ">exposed", "source"]
     drawn = table("Collectives in a step", columns, lines)
-    for column in drawn.columns[:4]:
-        column.no_wrap, column.max_width = True, 18
+    drawn.columns[0].max_width = 24
     return drawn
 
 
 def kernels_table(report: Report, limit: int) -> Table:
     rows = [
         [
-            " ".join(filter(None, [row["name"], _place(row["where"])])),
+            " ".join(
+                filter(None, [re.sub(r"\[keep=.*?]", "", row["name"]), "" if report.job else _place(row["where"])])
+            ),
             row["phase"],
             "×".join(map(str, row["shape"][row["shape"][0] == 1 :])) if row["shape"] else "",
-            f"{row['count']:,.6g}",
+            _runs(row["count"]),
             show_seconds(row["time_s"]),
             f"{row['time_s'] / report.step_time_s:.0%}",
             row["bound"],
         ]
         for row in report.kernels()[:limit]
     ]
-    return table("Costliest kernels", ["kernel", "phase", ">shape", ">runs", ">time", ">share", ">bound"], rows)
+    return table("Costliest kernels", ["kernel", "<phase", ">shape", ">runs", ">time", ">share", ">bound"], rows)
 
 
 def report_parts(report: Report, *, collectives: int = 20, kernels: int = 10) -> Iterator[RenderableType]:
     yield summary(report)
     for note in report.notes:
-        yield plain(f"Note: {note}", "yellow")
+        yield Prose(note, "yellow", bullet="Note: ")
     yield ""
     if report.ledger.collectives:
         yield collectives_table(report, collectives)
@@ -144,7 +205,7 @@ def report_parts(report: Report, *, collectives: int = 20, kernels: int = 10) ->
         yield ""
     yield plain("Findings" if report.findings else "No findings.", "bold")
     for finding in report.findings:
-        yield plain(f"- {finding.kind}{f' at {finding.where}' if finding.where else ''}: {finding.message}")
+        yield Prose(f"{finding.kind}{f' at {finding.where}' if finding.where else ''}: {finding.message}", bullet="- ")
 
 
 def report_text(report: Report) -> str:

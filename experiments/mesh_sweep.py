@@ -1,0 +1,118 @@
+"""Ranks every mesh shape with its best settings, compiles the leaders, and recommends one.
+
+Examples:
+  meshlens sweep
+  meshlens sweep --model=llama3-70b --gpus=1024 --batch_tokens=4M --only="tp<=8,schedule=gpipe"
+  meshlens sweep --layout=fsdp=64 --layout=fsdp=8,tp=8
+  meshlens sweep --model=llama3-70b --gpus=256,1024,4096 --cluster=h100,gb200
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from experiments import cli
+from experiments.compiling import compile_count, confirm, define_compiling
+from experiments.flags import Flags, Options, parse_count_or_all, parse_counts
+from experiments.job_flags import cluster_from, define_cluster, define_job, job_from
+from experiments.output import Result, define_output, progress
+from experiments.sweeping.documents import csv_row, sweep_document
+from experiments.sweeping.question import Question
+from experiments.sweeping.ranking import Sweep
+from experiments.sweeping.scaling import Point, Scaling
+from experiments.sweeping.tables import sweep_parts
+from roofline.errors import InputError
+from roofline.layout import Layout
+from roofline.models import load_model
+from roofline.search import Space
+from roofline.validity import check_gpus
+
+GPUS = 64
+TOP = {"table": 10, "json": 25, "csv": 25, "html": 500}
+MAX_POINTS = 256
+
+
+def define(flags: Flags) -> None:
+    define_job(flags, lists=True)
+    define_cluster(flags, lists=True)
+    flags.value("gpus", None, "N[,N...]", f"How many (default: {GPUS}, or as many as --layout takes)", parse_counts)
+    flags.section("Which layouts")
+    flags.repeated("layout", "LAYOUT", "Only this one, as in fsdp=8,tp=8,remat=full. Repeat it to compare several")
+    flags.value("only", None, "RULES", 'Pins and bounds, as in "tp<=8,remat=full|none,offload=none"')
+    about = f"Rows to list (default: {TOP['table']}, or {TOP['json']} in JSON and CSV, and the plain meshes)"
+    flags.value("top", None, "N|all", about, parse_count_or_all)
+    define_compiling(flags, "How many of the best to compile (default: 6 or more; 0 for lists and other stacks)")
+    define_output(flags, trace=True)
+
+
+def run(options: Options) -> Result:
+    if options.layout:
+        options.refuse(["only"], "bounds a search, and --layout takes just the layouts given")
+    space, questions = Space.parse(options.only or ""), list(_questions(options))
+    if len(questions) > 1:
+        return _scaling(questions, space, options)
+    sweep = _search(questions[0], space, options).compiled(partial(confirm, options), compile_count(options))
+    listed = sweep.shown(options.top or TOP[options.format], exactly=bool(options.top))
+
+    def document() -> dict:
+        shown = sweep.shown(options.top or TOP["html"], exactly=bool(options.top)) if options.html else listed
+        if not (options.html or options.plot):
+            return sweep_document(sweep, shown)
+        from experiments.visuals import regime_map
+
+        return sweep_document(sweep, shown) | {"regime_map": regime_map([row.report for row in shown.values()], space)}
+
+    return Result(
+        document=document,
+        parts=sweep_parts(sweep, listed),
+        rows=({"rank": rank} | csv_row(row) for rank, row in listed.items()),
+        report=(sweep.recommended or sweep.rows[0]).report,
+    )
+
+
+def _questions(options: Options) -> Iterator[Question]:
+    """One for each combination of the values in the lists."""
+    layouts = [Layout.of(text) for text in options.layout]
+    counts = options.gpus or [layouts[0].gpus if layouts else GPUS]
+    if layouts and len(counts) > 1:
+        raise InputError("A --layout has one GPU count. Give --gpus one value, or pin axes with --only instead.")
+    lists = [options.cluster, counts, *(vars(options)[key] or [None] for key in ("batch", "batch_tokens", "seq_len"))]
+    if (points := math.prod(map(len, lists))) > MAX_POINTS:
+        raise InputError(f"The lists make {points:,} combinations, past the limit of {MAX_POINTS}. Shorten them.")
+    for gpus in counts:
+        check_gpus(gpus)
+    model, clusters = load_model(options.model), [cluster_from(options, name) for name in options.cluster]
+    # A scaling curve keeps one batch, if one of a sensible size suits all its GPU counts.
+    common = math.lcm(*counts) if math.lcm(*counts) <= 4 * max(counts) else None
+    for cluster, gpus, batch, tokens, seq_len in itertools.product(clusters, *lists[1:]):
+        job = job_from(options, model, common or gpus, layouts, batch=batch, batch_tokens=tokens, seq_len=seq_len)
+        yield Question(job, cluster, gpus, options.stack, options.ideal, options.memory_margin)
+
+
+def _search(question: Question, space: Space, options: Options) -> Sweep:
+    return Sweep.of(question, options.layout) if options.layout else Sweep.over(question, space)
+
+
+def _scaling(questions: list[Question], space: Space, options: Options) -> Result:
+    options.refuse(["top", "trace"], "is for one sweep, and a list gives several")
+    points = []
+    with progress("Searching", len(questions)) as finished:
+        for question in questions:
+            try:
+                points.append(Point(question, _search(question, space, options)))
+            except InputError as error:
+                points.append(Point(question, None, str(error)))
+            finished(points[-1].text(list(points[-1].place)))
+    if not any(point.sweep for point in points):
+        raise InputError(points[0].error)
+    compile_rows, count = partial(confirm, options), options.compile or 0
+    points = [replace(point, sweep=point.sweep and point.sweep.compiled(compile_rows, count)) for point in points]
+    lists = vars(options) | {"batch": options.batch or options.batch_tokens}
+    scaling = Scaling(points, [key for key in points[0].place if len(lists[key] or ()) > 1])
+    return Result(document=scaling.document, parts=scaling.parts(), rows=scaling.csv_rows())
+
+
+if __name__ == "__main__":
+    cli.main("sweep")

@@ -1,0 +1,134 @@
+"""Formulas rank every mesh, the compiler confirms the leaders, and a few rows are chosen to be shown."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import median
+
+from experiments.sweeping.question import Question, Row
+from roofline.layout import Layout
+from roofline.search import Choice, Space, fewest_gpus
+from roofline.stack import FITTED
+
+Confirm = Callable[[Sequence[Row]], list[Row]]  # compiles rows, and returns them in their order
+
+LEADERS = 6  # compiled when the user gives no number
+CHALLENGERS, CHALLENGES = 2, 2  # then so many formula rows that may overtake them, at most so many times
+WORTH_A_COMPILE = 0.01  # the lead that such a row has to promise
+FEW_MORE = 10  # a list that is only so much longer than was asked for is shown whole
+TOO_CLOSE = FITTED["error"]["ranking"]
+
+
+def landmark(layout: Layout) -> str | None:
+    """The name of a plain mesh, which people look for wherever it ranks."""
+    if layout.pp > 1 or layout.cp > 1 or layout.gpus == 1:
+        return None
+    if layout.dp > 1:
+        return "pure DP" if layout.dp == layout.gpus else None
+    return "pure FSDP" if layout.tp == 1 else "FSDP×TP" if layout.fsdp > 1 else "pure TP"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    question: Question
+    rows: list[Row]  # best first
+    searched: int
+    frontier: list[Choice]
+    space: Space
+    written: bool = False  # the rows are the user's own layouts
+
+    @classmethod
+    def over(cls, question: Question, space: Space) -> "Sweep":
+        found = question.search(space)
+        rows = [Row(question, choice, space) for choice in found.best]
+        return cls(question, rows, found.searched, found.frontier, space)
+
+    @classmethod
+    def of(cls, question: Question, layouts: Sequence[str]) -> "Sweep":
+        found = {text: question.complete(text) for text in layouts}
+        rows = {each.best[0].layout: Row.written(question, each.best[0], text) for text, each in found.items()}
+        searched = sum({each.best[0].layout: each.searched for each in found.values()}.values())
+        frontier = found[layouts[0]].frontier if len(rows) == 1 else []
+        return cls(question, sorted(rows.values(), key=_score), searched, frontier, Space(), written=True)
+
+    def compiled(self, confirm: Confirm, count: int | None) -> "Sweep":
+        """With the best `count` rows compiled or, with none given, enough for a compiled row to lead."""
+        if count is not None or self.written:
+            return self._with(confirm, self.rows[:count])
+        if not self.rows[0].figures.fits:
+            return self._with(confirm, self.rows[:1])
+        leaders = [row for row in self.rows[:LEADERS] if row.figures.fits]
+        contrast = [row for row in self._landmarks if row.report.bound == "communication" and row.figures.fits]
+        sweep = self._with(confirm, leaders + [row for row in contrast[:1] if row not in leaders])
+        for _ in range(CHALLENGES):
+            sweep = sweep._with(confirm, sweep.challengers[:CHALLENGERS])
+        return sweep
+
+    def _with(self, confirm: Confirm, chosen: Sequence[Row]) -> "Sweep":
+        confirmed = dict(zip(map(id, chosen), confirm(chosen), strict=True)) if chosen else {}
+        return replace(self, rows=sorted((confirmed.get(id(row), row) for row in self.rows), key=_score))
+
+    @cached_property
+    def _landmarks(self) -> list[Row]:
+        rows = [row for row in self.rows if landmark(row.layout)]
+        if any(row.report.bound == "communication" for row in rows):
+            return rows
+        slowest = sorted(self.rows, key=lambda row: -row.figures.step_time_s)[:FEW_MORE]
+        return rows + [row for row in slowest if row.report.bound == "communication"][:1]
+
+    def shown(self, top: int, *, exactly: bool = False) -> dict[int, Row]:
+        """By rank: the best `top` and, unless `exactly` those, the compiled rows and the landmarks."""
+        ranked = dict(enumerate(self.rows, 1))
+        if not exactly and (self.written or len(ranked) <= top + FEW_MORE):
+            return ranked
+        others = set() if exactly else {*map(id, self._landmarks), *(id(row) for row in self.rows if row.tried)}
+        return {rank: row for rank, row in ranked.items() if rank <= top or id(row) in others}
+
+    @cached_property
+    def _confirmed(self) -> list[Row]:
+        return [row for row in self.rows if row.ledger and row.figures.fits]
+
+    @cached_property
+    def drift(self) -> float:
+        """A compiled step's time over its formula's. Much of a formula row's lead can be just this."""
+        return median([row.figures.step_time_s / row.choice.step_time_s for row in self._confirmed] or [1])
+
+    @property
+    def challengers(self) -> list[Row]:
+        """Formula rows that would still beat every compiled row if they drifted as those did."""
+        to_beat_s = self._confirmed[0].figures.step_time_s * (1 - WORTH_A_COMPILE) if self._confirmed else 0
+        return [row for row in self.rows if not row.tried and row.figures.fits and self.expected_s(row) < to_beat_s]
+
+    def expected_s(self, row: Row) -> float:
+        """A step time that compares fairly with those of the compiled rows."""
+        return row.figures.step_time_s * (1 if row.ledger else self.drift)
+
+    @cached_property
+    def recommended(self) -> Row | None:
+        """The fastest that the compiler confirmed, unless a formula row is clearly ahead of it."""
+        fastest = min((row for row in self.rows if row.figures.fits), key=self.expected_s, default=None)
+        if fastest and self._confirmed and self._close(self._confirmed[0], fastest):
+            return self._confirmed[0]
+        return fastest
+
+    @cached_property
+    def too_close(self) -> list[Row]:
+        """The other rows that the model cannot tell from the recommended one."""
+        best = self.recommended
+        return [row for row in self.rows if best and row is not best and row.figures.fits and self._close(row, best)]
+
+    def _close(self, row: Row, best: Row) -> bool:
+        return self.expected_s(row) <= self.expected_s(best) * (1 + (1e-9 if self.question.ideal else TOO_CLOSE))
+
+    @cached_property
+    def fewest(self) -> Choice | None:
+        """When nothing fits: the best layout on the fewest GPUs that would do."""
+        if self.recommended:
+            return None
+        question, at_least = self.question, self.question.gpus + (not self.written)
+        job, cluster, margin = question.job, question.cluster, question.memory_margin
+        return fewest_gpus(job, cluster, at_least, stack=question.stack, space=self.space, memory_margin=margin)
+
+
+def _score(row: Row) -> tuple[bool, float]:
+    return row.score
