@@ -1,20 +1,16 @@
 """Peak memory, from when each buffer is first written and last read."""
 
 import itertools
-import re
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from roofline.ledger import Phase
 from sharding.hlo.costs import updated_in_place
+from sharding.hlo.donation import donations
 from sharding.hlo.graph import ALIASES, Block, Op, Value
 from sharding.hlo.module import Module
 from sharding.hlo.shapes import Shape
-from sharding.hlo.syntax import integers
-
-_ALIAS = re.compile(r"\{([\d, ]*)\}:\s*\((\d+),\s*\{([\d, ]*)\}")
-_DONOR = re.compile(r"\((\d+),\s*\{([\d, ]*)\}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +148,7 @@ class Memory:
     def __init__(self, module: Module, entry: Block) -> None:
         owners = [parameter for parameter in module.entry.parameters for _ in parameter.shape.leaves]
         self._module, self._arguments = module, dict(zip(entry.inputs, owners, strict=True))
-        donated = _donations(module, entry)
+        donated = donations(module, entry)
         timeline = _Timeline()
         for value in entry.inputs:
             timeline.allocate(value, None, 0).writable = value in donated
@@ -194,34 +190,3 @@ def _at_peak(lifetimes: list[_Lifetime]) -> list[_Lifetime]:
     held = list(itertools.accumulate(change))
     peak = held.index(max(held))
     return [each for each in lifetimes if each.start <= peak <= each.end]
-
-
-def _donations(module: Module, entry: Block) -> dict[Value, Value]:
-    """Each donated argument, with the output that takes its buffer."""
-    parameters = module.entry.parameters
-    starts = [0, *itertools.accumulate(len(parameter.shape.leaves) for parameter in parameters)]
-
-    def argument(number: str, path: str) -> Value:
-        return entry.inputs[starts[int(number)] + _leaf_index(parameters[int(number)].shape, path)]
-
-    donated = {
-        argument(number, path): entry.outputs[_leaf_index(module.entry.root.shape, output)]
-        for output, number, path in _ALIAS.findall(module.attributes.get("input_output_alias", ""))
-    }
-    taken = set(donated.values())
-    free: dict[int, list[Value]] = {}
-    for output in reversed(entry.outputs):
-        if output not in taken:
-            free.setdefault(output.shape.bytes, []).append(output)
-    for number, path in _DONOR.findall(module.attributes.get("buffer_donor", "")):
-        donor = argument(number, path)
-        if free.get(donor.shape.bytes):
-            donated[donor] = free[donor.shape.bytes].pop()
-    return donated
-
-
-def _leaf_index(shape: Shape, path: str) -> int:
-    index = 0
-    for step in integers(path):
-        index, shape = index + shape.offsets[step], shape.elements[step]
-    return index

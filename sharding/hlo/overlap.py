@@ -10,22 +10,45 @@ from sharding.hlo.syntax import setting
 
 
 def assign_regions(block: Block, numbers: Iterator[int] | None = None, outer: int = 0) -> None:
-    """In a scheduled module, numbers each stretch during which some collective is in flight."""
+    """In a scheduled module, numbers each stretch of kernels during which collectives are in flight.
+
+    Windows that overlap share a number. But a collective with no matmul in its own window cannot hide behind those of
+    a longer window around it, since the kernels wait for it all the same: it keeps the number 0.
+    """
     numbers = numbers or itertools.count(1)
-    awaited = {value for op in block.ops if op.opcode == "done" for value in op.inputs[: len(op.outputs)]}
-    in_flight: set[Value] = set()
-    region = outer
-    for op in block.ops:
-        if op.opcode == "done":
-            in_flight.difference_update(op.inputs[: len(op.outputs)])
-            region = region if in_flight else outer
-        elif op.opcode not in COLLECTIVES:
-            op.region = region
-        elif not awaited.isdisjoint(op.outputs) and setting(op.instruction.attribute_text, "is_sync") != "true":
-            op.region = region = region if in_flight else next(numbers)
-            in_flight.update(awaited.intersection(op.outputs))
+    heavy_before = [0, *itertools.accumulate(map(is_heavy, block.ops))]
+    windows = _windows(block)
+    wide = [(start, end) for start, end in windows if heavy_before[end] > heavy_before[start]]
+    regions = _numbered(wide, len(block.ops), numbers)
+    taken_before = [0, *itertools.accumulate(map(bool, regions))]
+    narrow = [(start, end) for start, end in windows if taken_before[end] == taken_before[start]]
+    regions = [a or b for a, b in zip(regions, _numbered(narrow, len(block.ops), numbers), strict=True)]
+    in_flight = {start for start, _ in wide + narrow}
+    for index, op in enumerate(block.ops):
+        op.region = regions[index] * (index in in_flight) if op.opcode in COLLECTIVES else regions[index] or outer
         for inner in op.blocks:
-            assign_regions(inner, numbers, region)
+            assign_regions(inner, numbers, op.region)
+
+
+def _windows(block: Block) -> list[tuple[int, int]]:
+    """Where each asynchronous collective starts and where it is awaited, by position."""
+    ends = {op.inputs[0]: index for index, op in enumerate(block.ops) if op.opcode == "done" and op.inputs}
+    return [
+        (index, ends[op.outputs[0]])
+        for index, op in enumerate(block.ops)
+        if op.opcode in COLLECTIVES and op.outputs and op.outputs[0] in ends
+        if setting(op.instruction.attribute_text, "is_sync") != "true"
+    ]
+
+
+def _numbered(windows: list[tuple[int, int]], length: int, numbers: Iterator[int]) -> list[int]:
+    regions, covered, number = [0] * length, 0, 0
+    for start, end in windows:
+        number = number if start < covered else next(numbers)
+        for index in range(max(start, covered), end):
+            regions[index] = number
+        covered = max(covered, end)
+    return regions
 
 
 def hideable(entry: Block) -> set[Op]:

@@ -12,11 +12,14 @@ _OPTIMIZER = re.compile(r"(?:^|[/(])optimizer(?:[/)]|$)")
 def assign_phases(block: Block, enclosing: Op | None = None) -> None:
     _name_the_nameless(block, enclosing.scope if enclosing else "")
     after_backward: set[Value] = set()
+    constant: set[Value] = set()  # one copy of these serves every phase
     for op in block.ops:
         op.phase = _named_phase(op.scope) or _unnamed_phase(op, after_backward, enclosing)
         for inner in op.blocks:
             assign_phases(inner, op)
-        if op.phase in ("backward", "optimizer") or any(_has_backward(inner) for inner in op.blocks):
+        if constant.issuperset(op.inputs):
+            constant.update(op.outputs)
+        elif op.phase in ("backward", "optimizer") or any(_has_backward(inner) for inner in op.blocks):
             after_backward.update(op.outputs)
 
 

@@ -9,6 +9,7 @@ from roofline.ledger import Collective, Kernel, Ledger, Transfer, Unknown
 from sharding.hlo.attention import attention_arithmetic, fuse_attention
 from sharding.hlo.collector import collector_paused
 from sharding.hlo.costs import arithmetic, hbm_bytes, launches
+from sharding.hlo.donation import donations
 from sharding.hlo.fusion import fuse
 from sharding.hlo.graph import COLLECTIVES, Block, Op, in_dataflow_order
 from sharding.hlo.limits import MAX_RUNS
@@ -16,6 +17,7 @@ from sharding.hlo.matmuls import Arithmetic
 from sharding.hlo.memory import Buffer, Memory
 from sharding.hlo.module import Module
 from sharding.hlo.offload import place_on_host, transferred_bytes
+from sharding.hlo.ordering import order_for_memory
 from sharding.hlo.overlap import assign_regions, hideable
 from sharding.hlo.phases import assign_phases
 from sharding.hlo.program import build_program
@@ -31,6 +33,8 @@ class Reading:
     ledger: Ledger
     peak: tuple[Buffer, ...]  # what is live when memory peaks, largest first
     trips: dict[str, int | None]  # of each loop, by its instruction's name; None when it is unknown
+    program: Block = field(repr=False, compare=False)  # the dataflow, with an op for each entry of the ledger
+    topology: Topology = field(repr=False, compare=False)
     _memory: Memory = field(repr=False, compare=False)
 
     @cached_property
@@ -76,7 +80,14 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Literal["host", "
         unknown=tuple(dict.fromkeys(tally.unknown)),
         notes=tuple(dict.fromkeys(tally.notes)),
     )
-    return Reading(ledger, peak, {op.instruction.name: op.trips for op in entry.walk() if op.opcode == "while"}, memory)
+    return Reading(
+        ledger,
+        peak,
+        {op.instruction.name: op.trips for op in entry.walk() if op.opcode == "while"},
+        entry,
+        topology,
+        memory,
+    )
 
 
 def _kernel_program(module: Module, topology: Topology) -> Block:
@@ -94,6 +105,7 @@ def _kernel_program(module: Module, topology: Topology) -> Block:
         block.ops = in_dataflow_order(block.ops)
     if not module.scheduled:
         fuse(entry)
+        order_for_memory(entry, set(entry.inputs).difference(donations(module, entry)))
     return entry
 
 

@@ -11,7 +11,7 @@ from sharding.hlo.liveness import EFFECTS, drop_dead_code
 from sharding.hlo.scalars import evaluate
 from sharding.hlo.topology import Topology
 
-_RESHAPES_AT_EQUAL_SIZE = frozenset({"broadcast", "reduce", "slice", "dynamic-slice", "concatenate"})
+_RESHAPES_AT_EQUAL_SIZE = frozenset({"broadcast", "reduce", "slice", "dynamic-slice", "concatenate", "pad"})
 _NEVER_SHARED = EFFECTS | {"while", "conditional", "fusion", "rng", "opt-barrier", "custom-call", "done"}
 
 
@@ -21,6 +21,7 @@ def simplify(entry: Block, topology: Topology) -> None:
         _share_repeated_work(block, topology)
     drop_dead_code(entry)
     for block in blocks:
+        _fold_all_reduces(block, topology)
         _fold_reduce_scatters(block, topology)
     drop_dead_code(entry)
 
@@ -62,11 +63,29 @@ def _identity(op: Op, topology: Topology) -> Hashable:
     if op.opcode == "constant":
         details = instruction.name if "..." in instruction.literal else instruction.literal
     elif op.opcode in ("all-gather", "all-reduce", "reduce-scatter"):  # one group has many spellings
-        reducer = tuple(computation.root.opcode for computation in instruction.called)
-        details = (topology.groups(instruction), instruction.integers("dimensions"), reducer)
+        details = (topology.groups(instruction), instruction.integers("dimensions"), _reducer(op))
     elif op.opcode in COLLECTIVES:
         details = tuple(item for item in instruction.attributes.items() if item[0] != "channel_id")
     return op.opcode, details, instruction.shape.dtype, instruction.shape.dims, *op.inputs
+
+
+def _fold_all_reduces(block: Block, topology: Topology) -> None:
+    """The partitioner sums over several axes one after the other. The GPU compiler makes one all-reduce of that."""
+    reductions = [op for op in block.ops if op.opcode == "all-reduce" and len(op.inputs) == 1]
+    users, folded = block.users() if len(reductions) > 1 else {}, set()
+    for first in reductions:
+        second, *others = users.get(first.outputs[0], [first])
+        alone = second is not first and not others and first.outputs[0] not in block.outputs
+        if not (alone and second.opcode == "all-reduce" and second.inputs == first.outputs):
+            continue
+        if _reducer(first) == _reducer(second) and topology.widen(second.instruction, first.instruction):
+            second.inputs = first.inputs
+            folded.add(first)
+    block.ops = [op for op in block.ops if op not in folded]
+
+
+def _reducer(op: Op) -> tuple[str, ...]:
+    return tuple(computation.root.opcode for computation in op.instruction.called)
 
 
 def _fold_reduce_scatters(block: Block, topology: Topology) -> None:
@@ -77,7 +96,7 @@ def _fold_reduce_scatters(block: Block, topology: Topology) -> None:
     users, results, folded = block.users(), set(block.outputs), set()
     for reduction in reductions:
         chain = [reduction]
-        while chain[-1].opcode in ("all-reduce", "reshape", "bitcast") and len(chain) < 4:
+        while chain[-1].opcode in ("all-reduce", "reshape", "bitcast", "transpose") and len(chain) < 6:
             value = chain[-1].outputs[0]
             if len(users.get(value, ())) != 1 or value in results or users[value][0].opcode == "all-reduce":
                 break

@@ -6,8 +6,17 @@ import re
 import numpy as np
 
 from roofline.errors import InputError
-from roofline.groups import Groups
-from sharding.hlo.devices import Members, as_groups, axes_of, check_devices, infer_mesh, parse_groups, parse_pairs
+from roofline.groups import Groups, Strided
+from sharding.hlo.devices import (
+    Members,
+    as_groups,
+    axes_of,
+    check_devices,
+    first_of_group,
+    infer_mesh,
+    parse_groups,
+    parse_pairs,
+)
 from sharding.hlo.graph import COLLECTIVES
 from sharding.hlo.module import Instruction, Module
 from sharding.hlo.syntax import integers
@@ -35,13 +44,29 @@ class Topology:
             for spelling, members in written.items()
         }
         self.mesh = dict(mesh) if mesh else infer_mesh(list(self._groups.values()), self.devices)
-        self._axes = {groups: axes_of(groups, self.mesh) for groups in set(self._groups.values())}
+        self._widened: dict[Instruction, Groups] = {}
+        self._axes: dict[Groups, tuple[str, ...]] = {}
 
     def groups(self, collective: Instruction) -> Groups:
-        return self._groups[self._spellings[collective]]
+        return self._widened.get(collective) or self._groups[self._spellings[collective]]
 
     def axes(self, collective: Instruction) -> tuple[str, ...]:
-        return self._axes[self.groups(collective)]
+        groups = self.groups(collective)
+        if groups not in self._axes:
+            self._axes[groups] = axes_of(groups, self.mesh)
+        return self._axes[groups]
+
+    def widen(self, collective: Instruction, other: Instruction) -> bool:
+        """Makes `collective` run along the axes of `other` too, if the two have none in common."""
+        own, others = self._groups[self._spellings[collective]], self.groups(other)
+        if not (isinstance(own, Strided) and isinstance(others, Strided)):
+            return False
+        ids = np.arange(self.devices)
+        both = as_groups(Members(ids, first_of_group(own, first_of_group(others, ids))), self.devices)
+        if not isinstance(both, Strided) or both.size != own.size * others.size:
+            return False
+        self._widened[collective] = both
+        return True
 
     def _on_devices(self, mode: str, members: Members | None) -> Members:
         """Device `replica × partitions + partition` runs that partition of that replica."""

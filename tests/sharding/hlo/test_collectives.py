@@ -45,9 +45,21 @@ def test_the_axes_of_generated_shardings_are_recovered(sizes, order, split):
     mesh, summed, kept = mesh_of(**sizes), tuple(order[:split]), tuple(order[split:]) or None
     x = array(1728, 1728, sharding=on(mesh, summed, kept))
     collectives = compiled_ledger(jax.jit(lambda x: x.sum(0), out_shardings=on(mesh, kept)), x).collectives
-    assert {each.kind for each in collectives} == {"all-reduce"}
-    assert sorted(axis for each in collectives for axis in each.axes) == sorted(summed)
-    assert math.prod(each.groups.size for each in collectives) == math.prod(sizes[axis] for axis in summed)
+    expected = ("all-reduce", tuple(sorted(summed)), math.prod(sizes[axis] for axis in summed))
+    assert [(each.kind, each.axes, each.groups.size) for each in collectives] == [expected]
+
+
+def test_the_gradient_of_a_gathered_weight_is_scattered_over_all_its_axes():
+    mesh = mesh_of(a=2, b=4)
+    split = on(mesh, ("a", "b"))
+
+    def loss(w, x):
+        return jnp.sin(x @ lax.with_sharding_constraint(w, on(mesh))).sum()
+
+    step = jax.jit(jax.grad(loss), out_shardings=split)
+    ledger = compiled_ledger(step, array(64, 32, sharding=split), array(512, 64, sharding=split))
+    moved = [(each.kind, each.axes, each.bytes) for each in ledger.collectives]
+    assert moved == [("all-gather", ("a", "b"), 8192), ("reduce-scatter", ("a", "b"), 8192)]
 
 
 def test_weights_hide_behind_matmuls_and_activations_do_not():

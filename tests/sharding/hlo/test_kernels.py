@@ -169,6 +169,22 @@ def test_regions_follow_the_schedule():
     ]
 
 
+def test_a_collective_that_is_awaited_at_once_is_not_hidden_by_a_longer_one():
+    entry = """
+        x = f32[8,8] parameter(0)
+        long = f32[8,8] all-reduce-start(x), channel_id=1, to_apply=add
+        short = f32[8,8] all-reduce-start(x), channel_id=2, to_apply=add
+        needed = f32[8,8] all-reduce-done(short)
+        product = f32[8,8] dot(needed, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+        later = f32[8,8] all-reduce-done(long)"""
+    ledger = ledger_of(entry, header=SCHEDULED + ", num_partitions=4")
+    assert {work.name: work.region for work in ledger.collectives + ledger.kernels} == {
+        "long": 1,
+        "short": 0,
+        "product": 1,
+    }
+
+
 def test_a_copy_between_memory_spaces_is_a_transfer():
     entry = """
         x = f32[256]{0:S(5)} parameter(0)
