@@ -18,20 +18,20 @@ from roofline.units import parse_count, show_count
 
 SEQ_LEN = 4096
 USUAL_TOKENS, MOST_TOKENS, MOST_TOKENS_PER_GPU = 2**22, 2**24, 2**16
+CLUSTERS = f"A TOML file or a preset: {', '.join(clusters.PRESETS)}"
 JOB_FLAGS = ("model", "batch", "batch_tokens", "seq_len", "precision", "attention", "capacity_factor")
+
+
+def define_model(flags: Flags, default: str | None) -> None:
+    about = "A config.json, a Hugging Face id or a preset, then any overrides, as in llama3-8b,layers=16."
+    flags.value("model", default, "NAME", f"{about} Presets: {', '.join(models.PRESETS)}")
 
 
 def define_job(flags: Flags, *, model: str | None = "llama3-8b", lists: bool = False) -> None:
     """With `lists`, --batch, --batch_tokens and --seq_len each hold a list."""
     parse, meta = (parse_counts, "N[,N...]") if lists else (parse_count, "N")
     flags.section("What is trained")
-    flags.value(
-        "model",
-        model,
-        "NAME",
-        "A config.json, a Hugging Face id or a preset, then any overrides, as in llama3-8b,layers=16. "
-        f"Presets: {', '.join(models.PRESETS)}",
-    )
+    define_model(flags, model)
     flags.value("batch", None, meta, "Sequences a step, over all GPUs (default: about 4M tokens, to suit them)", parse)
     flags.value("batch_tokens", None, meta, "The batch in tokens, rounded to sequences that divide well", parse)
     flags.value("seq_len", None, meta, f"Tokens a sequence (default: {SEQ_LEN}, or the model's limit)", parse)
@@ -43,8 +43,7 @@ def define_job(flags: Flags, *, model: str | None = "llama3-8b", lists: bool = F
 def define_cluster(flags: Flags, *, lists: bool = False) -> None:
     """All but --gpus, which means something else to each command: define it next. With `lists`, --cluster is one."""
     flags.section("What it runs on")
-    about = f"A TOML file or a preset: {', '.join(clusters.PRESETS)}"
-    flags.value("cluster", "h100", "NAME[,NAME...]" if lists else "NAME", about, _parse_names if lists else None)
+    flags.value("cluster", "h100", "NAME[,NAME...]" if lists else "NAME", CLUSTERS, _parse_names if lists else None)
     flags.count("gpus_per_domain", None, "GPUs used of each NVLink domain (default: as many as keep groups whole)")
     flags.choice("stack", "jax", tuple(STACKS), "The training software")
     flags.value("memory_margin", "0", "SHARE", "Share of GPU memory to keep free, as in 0.1 or 10%", _parse_margin)
@@ -74,7 +73,7 @@ def job_from(options: Options, model: Model, gpus: int, layouts: Sequence[Layout
     """A batch left out suits the `layouts`, or else any mesh of the GPUs. `chosen` picks one value of each list."""
     values = vars(options) | chosen
     batch, tokens = values["batch"], values["batch_tokens"]
-    seq_len = values["seq_len"] or min(model.positions or SEQ_LEN, SEQ_LEN)
+    seq_len = values["seq_len"] or seq_len_for(model)
     if batch and tokens:
         raise InputError("--batch and --batch_tokens say the same thing twice. Keep one.")
     multiple = math.lcm(*(_round(each, seq_len) for each in layouts)) if layouts else _ranks(gpus, seq_len)
@@ -83,6 +82,10 @@ def job_from(options: Options, model: Model, gpus: int, layouts: Sequence[Layout
     elif not batch:
         batch = multiple * max(round(min(USUAL_TOKENS, gpus * MOST_TOKENS_PER_GPU) / seq_len / multiple), 1)
     return Job(model, batch, seq_len, options.precision, options.attention, options.capacity_factor)
+
+
+def seq_len_for(model: Model) -> int:
+    return min(model.positions or SEQ_LEN, SEQ_LEN)
 
 
 def _ranks(gpus: int, seq_len: int) -> int:

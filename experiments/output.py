@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import json
 import math
 import sys
@@ -137,17 +138,20 @@ def tell(message: object) -> None:
 
 
 @contextlib.contextmanager
-def progress(doing: str, total: int) -> Iterator[Callable[[str], None]]:
-    """Yields a function to call with the name of each finished item. A terminal gets a bar, and a log gets lines."""
+def progress(doing: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """Yields a function to call with each finished item's name, and with the total if that was not known at first.
+
+    A terminal gets a bar, and a log gets lines.
+    """
     console = _console(sys.stderr)
     if not console.is_terminal:
-        done = iter(range(1, total + 1))
+        done = itertools.count(1)
         tell(f"{doing}...")
-        yield lambda item: tell(f"  {next(done, total)}/{total} {item}")
+        yield lambda item, total=total: tell(f"  {next(done)}/{total} {item}".rstrip())
         return
     from rich import progress as bars
 
-    columns = bars.TextColumn(doing, markup=False), bars.BarColumn(), bars.MofNCompleteColumn()
+    columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn()
     with bars.Progress(*columns, bars.TimeElapsedColumn(), console=console, transient=True) as bar:
-        task = bar.add_task(doing, total=total)
-        yield lambda item: bar.advance(task)
+        task = bar.add_task(plain(doing).plain, total=total)
+        yield lambda item, total=total: bar.update(task, advance=1, total=total)

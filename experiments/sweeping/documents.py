@@ -7,6 +7,7 @@ from experiments.sweeping.question import Question, Row, label
 from experiments.sweeping.ranking import Sweep, landmark
 from roofline.cluster import Cluster
 from roofline.layout import KEYS
+from roofline.models import Model
 from roofline.report import FORMAT
 from roofline.search import Choice
 
@@ -26,10 +27,14 @@ def cluster_document(cluster: Cluster, stack: str, ideal: bool, precision: str =
     return document | {"stack": stack, "ideal": ideal}
 
 
+def model_document(model: Model) -> dict[str, Any]:
+    return {"name": model.name, "params": model.params, "active_params": model.active_params}
+
+
 def question_document(question: Question) -> dict[str, Any]:
-    job, model = question.job, question.job.model
+    job = question.job
     return cluster_document(question.cluster, question.stack, question.ideal, job.precision) | {
-        "model": {"name": model.name, "params": model.params, "active_params": model.active_params},
+        "model": model_document(job.model),
         "job": {"gpus": question.gpus, "batch": job.batch, "seq_len": job.seq_len, "tokens": job.tokens}
         | {"tokens_per_gpu": job.tokens / question.gpus, "precision": job.precision, "attention": job.attention}
         | {"capacity_factor": job.capacity_factor},
