@@ -20,7 +20,7 @@ FORMAT = 1
 USUAL_WATTS_PER_TFLOPS = 0.7  # an H100's, for a GPU whose file gives no power
 MAX_FILE_BYTES = 1_000_000
 
-_LINK = {"gb_s": float, "efficiency": float, "hop_us": float, "sharp": bool}
+_LINK = {"gb_s": float, "efficiency": float, "launch_us": float, "hop_us": float, "sharp": bool}
 _SCHEMA: dict[str, Any] = {
     "": {"format": int, "name": str, "base": str, "source": str},
     "gpu": {"name": str, "compute_capability": str, "sms": int}
@@ -137,13 +137,17 @@ def build_cluster(description: dict[str, Any], origin: str, fitted: dict[str, An
         name=description.get("name", origin),
         gpu=_gpu(description["gpu"], fitted),
         levels=_levels(description, fitted["network"]),
-        collective_launch_s=fitted["network"]["launch_s"],
-        scale_out_launch_s=fitted["network"]["scale_out_launch_s"],
+        collective_launch_s=_launch_s(description.get("nvlink", {}), fitted["network"]["launch_s"]),
+        scale_out_launch_s=_launch_s(description["scale_out"], fitted["network"]["scale_out_launch_s"]),
         host_memory_bytes=host["memory_gb"] * GB,
         host_bytes_per_s=host["gb_s"] * GB,
         gpus_used=description.get("nvlink", {}).get("gpus_used"),
         description=description,
     )
+
+
+def _launch_s(link: dict[str, Any], fitted_s: float) -> float:
+    return link["launch_us"] * 1e-6 if "launch_us" in link else fitted_s
 
 
 def _preset(name: str) -> dict[str, Any]:
@@ -194,7 +198,7 @@ def _wanted_instead(key: str, value: Any, kind: type) -> str | None:
         return None if type(value) is kind else "text in quotes" if kind is str else "true or false"
     if type(value) not in (kind, int):
         return "a whole number" if kind is int else "a number, in the unit that the key names"
-    low, high = (0, 1e6) if key in ("hop_us", "fp8_tflops") else (1 if key == "ratio" else 1e-3, 1e6)
+    low, high = (0, 1e6) if key in ("launch_us", "hop_us", "fp8_tflops") else (1 if key == "ratio" else 1e-3, 1e6)
     high = 1 if key.endswith("efficiency") else high
     return None if low <= value <= high else f"from {low:g} to {high:,.0f}, in the unit that the key names"
 

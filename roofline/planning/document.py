@@ -214,7 +214,7 @@ def _limits(plan: Plan) -> Document:
     request, run = plan.request, plan.run
 
     def within(value: float, limit: float | None) -> bool:
-        return not limit or value <= limit * (1 + 1e-3)  # the checkpoint interval rounds to whole steps
+        return not limit or value <= limit * (1 + 1e-12)
 
     deadline = {"days": request.deadline_days, "met": within(run.days_with_failures, request.deadline_days)}
     budget = {"gpu_hours": request.gpu_hours, "usd": request.budget_usd, "flops": request.budget_flops}

@@ -1,7 +1,7 @@
 """The one best layout, many times faster than ranking them all, and whether any layout fits."""
 
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from roofline.errors import InputError
@@ -14,6 +14,7 @@ from roofline.search import Choice, Space, complete, search
 SCREEN = Space.parse("microbatch=1|4,virtual=1|4,remat=none|qkv+attn+out|full,offload=none,cp_kind=all_gather").pins
 LEANEST = Space.parse("dp=1,microbatch=1,virtual=1,remat=full,schedule=1f1b,cp_kind=ring").pins
 LEADERS = 6
+FEW_GPUS = 16  # so few have so few meshes that a screen saves nothing
 
 
 def _narrowed(space: Space, pins: dict[str, tuple[Any, ...]]) -> Space:
@@ -35,14 +36,23 @@ def _score(choice: Choice) -> tuple[bool, float]:
 def best_layout(request: Request, job: Job, gpus: int) -> Choice:
     """Screens every mesh with a few settings, then gives the leading meshes all of theirs."""
     ranked, space = partial(_search, request, job, gpus), request.space
-    if request.layout:
+    if request.layout or gpus <= FEW_GPUS:
         return ranked(space)[0]
 
-    def refined(choice: Choice) -> Choice:
-        return ranked(Space(space.pins | {axis: (choice.layout.mesh[axis],) for axis in AXES}, space.bounds))[0]
+    @cache
+    def refined(*mesh: int) -> Choice:
+        pins = {axis: (size,) for axis, size in zip(AXES, mesh, strict=True)}
+        return ranked(Space(space.pins | pins, space.bounds))[0]
 
-    leaders = ranked(_narrowed(space, SCREEN))[:LEADERS]
-    return min(map(refined, leaders), key=_score)
+    def best_of(screen: dict[str, tuple[Any, ...]]) -> Choice:
+        leaders = (choice.layout.mesh for choice in ranked(_narrowed(space, screen))[:LEADERS])
+        return min((refined(*(mesh[axis] for axis in AXES)) for mesh in leaders), key=_score)
+
+    best = best_of(SCREEN)
+    if best.layout.offload == "none":
+        return best
+    # Memory is tight, and offload changes which meshes lead.
+    return min(best, best_of(SCREEN | {"offload": (best.layout.offload,)}), key=_score)
 
 
 def can_fit(request: Request, job: Job, gpus: int, *, offload: bool = True) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from roofline.errors import InputError
 from roofline.planning.request import Request
-from roofline.planning.run import GUESSED_MFU, NO_PROGRESS, Run, Setup
+from roofline.planning.run import GUESSED_MFU, Run, Setup
 from roofline.planning.scaling import NODE, Scaling
 from roofline.units import DAY_S
 
@@ -55,20 +55,18 @@ def _days_within_limits(request: Request, gpus: int) -> float:
 
 
 def _tokens_within_limits(setup: Setup) -> float:
-    """Time that is lost to failures counts against the limits."""
-    request = setup.request
-    by_flops = (request.budget_flops or math.inf) / setup.flops_per_token
-    without_failures = tokens = setup.tokens_per_s * DAY_S * _days_within_limits(request, setup.gpus)
-    for _ in range(100 * math.isfinite(tokens)):  # a very short run's useful share depends on its length
-        share = Run(setup, tokens).useful_share
-        if share < NO_PROGRESS or (tokens := without_failures * share) < 1:
-            raise InputError(
-                f"On {setup.gpus:,} GPUs, checkpoints and failures leave no time to train within these limits. "
-                "Raise the budget or the deadline, or use fewer GPUs."
-            )
-    if (tokens := min(tokens, by_flops)) < 1:
-        raise InputError(f"--budget_flops={request.budget_flops:g} buys less than one token. Write it like 1e24.")
-    return math.floor(tokens)
+    """Time that is lost to failures counts against the limits. A short run's share of it depends on its length."""
+    request, days = setup.request, _days_within_limits(setup.request, setup.gpus)
+    low, high = 1.0, min(setup.tokens_per_s * DAY_S * days, (request.budget_flops or math.inf) / setup.flops_per_token)
+    if high < low or Run(setup, low).days_with_failures > days:
+        raise InputError(
+            f"On {setup.gpus:,} GPUs, these limits leave no time to train, once checkpoints and failures are counted. "
+            "Raise the budget or the deadline, or use fewer GPUs."
+        )
+    for _ in range(60):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if Run(setup, middle).days_with_failures <= days else (low, middle)
+    return math.floor(low)
 
 
 def _best_model(request: Request, gpus: int) -> Run:

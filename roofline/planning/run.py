@@ -18,7 +18,7 @@ from roofline.validity import check_gpus, check_precision
 
 GUESSED_MFU = 0.4
 UNLIMITED_GB = 1e6
-NO_PROGRESS = 1e-6  # a useful share below which the run never ends
+NO_PROGRESS = 1e-6  # a run whose failures leave it less than this share of its time never ends
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,9 @@ class Run:
 
     @property
     def days_with_failures(self) -> float:
-        return self.days / self.useful_share if self.useful_share >= NO_PROGRESS else math.inf
+        stall_s = self.setup.recovery.stall_s if self.setup.recovery else 0
+        kept = self.useful_share * (1 + stall_s / self.interval_s)
+        return self.days / self.useful_share if kept >= NO_PROGRESS else math.inf
 
     @property
     def gpu_hours(self) -> float:

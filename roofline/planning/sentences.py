@@ -153,12 +153,14 @@ def notes(plan: Document, request: Request) -> list[str]:
         given = request.reliability.storage_bytes_per_s
         then = "The times include the wait." if given else "That rate is assumed: give yours with --storage_gb_s."
         found.append(f"Storage cannot feed this run, which needs {plan['input']['share']:.3g} times its rate. {then}")
-    if (failures := plan["failures"]) and (asked_s := request.reliability.interval_s):
-        if abs(failures["interval_s"] / asked_s - 1) > 0.1:
-            found.append(
-                f"Checkpoints are {show_duration(failures['interval_s'])} apart: they follow whole steps, and each "
-                "waits for the last to be written."
-            )
+    failures, asked_s = plan["failures"], request.reliability.interval_s
+    if failures and asked_s and abs(failures["interval_s"] / asked_s - 1) > 0.1:
+        found.append(
+            f"Checkpoints are {show_duration(failures['interval_s'])} apart: they follow whole steps, and each "
+            "waits for the last to be written."
+        )
+    if plan["basis"] != "mfu" and len({point["batch"] for point in (plan["scaling"] or {}).get("points", ())}) > 1:
+        found.append("The batch was left open, so each number of GPUs has one that suits it. Fix it with --batch.")
     domain = request.cluster.domain
     if plan["gpus_per_domain"] < min(domain, plan["gpus"]):
         found.append(

@@ -8,14 +8,14 @@ from rich.table import Table
 
 from roofline.planning.document import RACK
 from roofline.planning.sentences import Document, figure, show_days, show_duration
-from roofline.text import plain, table
+from roofline.text import WIDTH, plain, table
 from roofline.units import show_bytes, show_count, show_seconds
 
 Show = Callable[[float], str]
 
 
 def _dollars(value: float) -> str:
-    return f"${show_count(value)}" if value >= 1e6 else f"${figure(value)}"
+    return f"${show_count(value)}" if value >= 999_500 else f"${figure(value)}"
 
 
 def _metric(unit: str) -> Show:
@@ -29,7 +29,7 @@ def _metric(unit: str) -> Show:
 
 
 def _hours(value: float) -> str:
-    return show_count(value) if value >= 1e6 else figure(value)
+    return show_count(value) if value >= 999_500 else figure(value)
 
 
 _TOTALS: list[tuple[str, str, str, Show]] = [
@@ -60,6 +60,11 @@ def _grid(rows: dict[str, Any]) -> Table:
     return grid
 
 
+def _breakable(layout: str) -> str:
+    """A layout too long for its line gets spaces, to break at."""
+    return layout if len(layout) < WIDTH - 14 else layout.replace(",", ", ")
+
+
 def _machines(plan: Document) -> str:
     racks, nodes, used = plan["racks"], plan["nodes"], plan["gpus_per_domain"]
     if nodes is None:
@@ -80,7 +85,7 @@ def _work(plan: Document) -> Table:
         "Cluster": f"{plan['gpus']:,} × {plan['cluster']['name']} at {figure(plan['peak_flops'] / 1e12)} TFLOP/s: "
         f"{_machines(plan)}",
         "Power": plan["power_kw"] and _ranged(plan, "power_kw", _metric("W")),
-        "Layout": predicted and predicted["layout_text"],
+        "Layout": predicted and _breakable(predicted["layout_text"]),
         "Memory": predicted
         and f"{show_bytes(predicted['memory_bytes'])} of {show_bytes(predicted['capacity_bytes'])} usable: "
         + ("fits" if predicted["fits"] else "does not fit"),
@@ -102,8 +107,13 @@ def _estimates(plan: Document) -> Table:
     if not (given and plan["model"]["stand_in"]):
         rows[f"6ND at {'the given' if given else 'a guessed'} MFU"] = envelope
     cells = [
-        [name, f"{each['mfu']:.1%}", show_duration(each["step_time_s"]) if "step_time_s" in each else ""]
-        + [figure(each["days"]), _hours(each["gpu_hours"])]
+        [
+            name,
+            f"{each['mfu']:.1%}",
+            show_duration(each["step_time_s"]) if "step_time_s" in each else "",
+            figure(each["days"]),
+            _hours(each["gpu_hours"]),
+        ]
         for name, each in rows.items()
     ]
     return table("", ["estimate", ">MFU", ">step", ">days", ">GPU-hours"], cells)
@@ -125,9 +135,8 @@ def _upkeep(plan: Document) -> Table:
         count = f", {figure(failures['count'])} in the run" if failures["count"] else ""
         stall = f"in the background, after a stall of {show_duration(failures['stall_s'])}"
         lost = ", ".join(f"{cause} {share:.1%}" for cause, share in failures["lost"].items())
-        rows["Failures"] = (
-            f"one every {show_duration(failures['mtbf_s'])}{count}; a restart takes {show_duration(failures['restart_s'])}"
-        )
+        every, restart = show_duration(failures["mtbf_s"]), show_duration(failures["restart_s"])
+        rows["Failures"] = f"one every {every}{count}; a restart takes {restart}"
         rows["Checkpoints"] = (
             f"{show_bytes(failures['checkpoint_bytes'])} every {show_duration(failures['interval_s'])}, written in "
             f"{show_duration(failures['write_s'])} {stall if failures['asynchronous'] else 'while training waits'}"
@@ -141,7 +150,7 @@ def _upkeep(plan: Document) -> Table:
     if plan["gpus"] > 1:
         rows["All-reduce"] = (
             f"{show_bytes(gradients['bytes'])} of gradients over all GPUs: {show_seconds(gradients['line_rate_s'])} at "
-            f"line rate, {show_seconds(gradients['time_s'])} at the measured rates"
+            f"line rate, {show_seconds(gradients['time_s'])} in practice"
         )
     return _grid(rows)
 
@@ -153,8 +162,13 @@ def _scaling(plan: Document) -> Table:
     if plan["basis"] == "mfu":  # a search by halves leaves many points close together
         points = [point for point in points if point["gpus"].bit_count() == 1 or point["gpus"] in marks]
     rows = [
-        [f"{each['gpus']:,}", f"{each['batch']:,}", f"{each['mfu']:.1%}", show_days(each["days"])]
-        + [show_days(each["days_with_failures"]), _hours(each["gpu_hours"]), marks.get(each["gpus"], "")]
+        [
+            *(f"{each[key]:,}" for key in ("gpus", "batch")),
+            f"{each['mfu']:.1%}",
+            *(show_days(each[key]) for key in ("days", "days_with_failures")),
+            _hours(each["gpu_hours"]),
+            marks.get(each["gpus"], ""),
+        ]
         for each in points
     ]
     return table("Scaling", [">GPUs", ">batch", ">MFU", ">time", ">with failures", ">GPU-hours", ""], rows)
@@ -203,7 +217,7 @@ def comparison_parts(plans: list[Document]) -> Iterator[RenderableType]:
     rows = [[plain(label, "bold"), *(column.get(label, "unknown") for column in columns)] for label in labels]
     yield table("", ["", *(f">{name}" for name in names)], rows)
     for name, plan in zip(names, plans, strict=True):
-        yield from ("", _grid({name: " ".join(plan["summary"]), "": plan["layout_text"]}))
+        yield from ("", _grid({name: " ".join(plan["summary"]), "": _breakable(plan["layout_text"] or "")}))
     notes = [note for plan in plans for note in plan["notes"]]
     yield from [""] * bool(notes)
     yield from _notes(
