@@ -68,7 +68,7 @@ class Layout:
 
     def keeps(self, output: str) -> Amount:
         """Whether the backward pass finds `output` saved: one of `OUTPUTS`, or `elementwise` for all between them."""
-        return np.vectorize(lambda remat: output in _kept(remat), otypes=[bool])(self.remat)
+        return np.reshape([output in _kept(remat) for remat in np.ravel(self.remat)], np.shape(self.remat))
 
     def offloads(self, what: str) -> Amount:
         return np.strings.find(self.offload, what) >= 0

@@ -8,6 +8,7 @@ from roofline.job import Job
 from roofline.layout import Layout
 from roofline.ledger import Collective, Ledger, Transfer
 from roofline.schedules import in_flight
+from roofline.units import Amount
 
 
 def with_runtime(ledger: Ledger, job: Job, layout: Layout) -> Ledger:
@@ -31,8 +32,7 @@ def _tiled(collective: Collective) -> Collective:
     return collective
 
 
-def _moved(ledger: Ledger, part: str, layout: Layout, transfers: list[Transfer]) -> Ledger:
-    moved = ledger.memory[part] * layout.offloads(part)
+def _moved(ledger: Ledger, part: str, moved: Amount, transfers: list[Transfer]) -> Ledger:
     return replace(
         ledger,
         memory=ledger.memory | {part: ledger.memory[part] - moved},
@@ -45,14 +45,14 @@ def _offload_optimizer(ledger: Ledger, layout: Layout) -> Ledger:
     """Adam's moments live on the host, and stream through the GPU for the update."""
     count = 1 * layout.offloads("optimizer")
     state = Transfer(name="optimizer state in", bytes=ledger.memory["optimizer"], count=count, phase="optimizer")
-    return _moved(ledger, "optimizer", layout, [state, replace(state, name="optimizer state out")])
+    return _moved(ledger, "optimizer", state.bytes * count, [state, replace(state, name="optimizer state out")])
 
 
 def _offload_activations(ledger: Ledger, layout: Layout) -> Ledger:
-    """What the layers save leaves in the forward pass and returns in the backward pass."""
-    saved = Transfer(
-        name="activations out",
-        bytes=ledger.memory["activations"] / in_flight(ledger.pipeline),
-        count=ledger.pipeline.microbatches * layout.offloads("activations"),
-    )
-    return _moved(ledger, "activations", layout, [saved, replace(saved, name="activations in", phase="backward")])
+    """What the layers save leaves in the forward pass and returns in the backward pass, two layers ahead of its use."""
+    pipeline, offloads = ledger.pipeline, layout.offloads("activations")
+    flying = in_flight(pipeline)
+    leaves = ledger.memory["activations"] * np.maximum(1 - 2 * pipeline.stages / (pipeline.layers * flying), 0)
+    saved = Transfer(name="activations out", bytes=leaves / flying, count=pipeline.microbatches * offloads)
+    returned = replace(saved, name="activations in", phase="backward")
+    return _moved(ledger, "activations", leaves * offloads, [saved, returned])

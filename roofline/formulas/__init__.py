@@ -17,7 +17,7 @@ from roofline.ledger import Collective, Ledger
 from roofline.runtime import with_runtime
 from roofline.stack import Stack, load_stack
 
-__all__ = ["formula_ledger", "grid_ledger"]
+__all__ = ["formula_ledger", "grid_ledger", "held_ledger"]
 
 T = TypeVar("T")
 
@@ -33,6 +33,13 @@ def grid_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
         memory=memory(share),
         pipeline=share.pipeline,
     )
+    return with_runtime(ledger, job, layouts)
+
+
+def held_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
+    """A grid's memory alone, which is much quicker to work out than its work."""
+    share = Share(job, layouts, stack)
+    ledger = Ledger(source="formula", mesh=layouts.mesh, memory=memory(share), pipeline=share.pipeline)
     return with_runtime(ledger, job, layouts)
 
 

@@ -20,6 +20,7 @@ class Passes(NamedTuple):
     flops: float = 4  # for each element and direction
 
 
+STACKING = "saved activations"
 NORM = Passes(5, 7, 2)  # with its residual add: two reads and the sum, then a read and the output
 ROPE = Passes(2, 2, 2)
 HEAD_NORM = Passes(1, 3, 2)
@@ -88,8 +89,8 @@ def _block(share: Share, block: Block) -> Iterator[Kernel]:
 def _stacking(share: Share, block: Block) -> Iterator[Kernel]:
     """A compiled loop over layers clears a stack for what it saves, copies each layer's share in, and slices it out."""
     saved = saved_bytes(share, block)
-    yield Kernel(name="saved activations", count=block.runs, bytes=3 * saved)
-    yield Kernel(name="saved activations", phase="backward", count=block.runs, bytes=saved)
+    yield Kernel(name=STACKING, count=block.runs, bytes=3 * saved)
+    yield Kernel(name=STACKING, phase="backward", count=block.runs, bytes=saved)
 
 
 def _casts(share: Share, block: Block) -> Iterator[Kernel]:

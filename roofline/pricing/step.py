@@ -40,8 +40,7 @@ def total(terms: Iterable[Amount]) -> Amount:
 
 def soft_max(first: Amount, second: Amount) -> Amount:
     """The longer of two activities that run side by side. Neither is perfectly even, so a close race takes longer."""
-    first, second = first * first, second * second
-    return np.sqrt(np.sqrt(first * first + second * second))
+    return np.sqrt(np.sqrt(np.square(np.square(first)) + np.square(np.square(second))))
 
 
 class PhaseTimes(NamedTuple):
@@ -149,23 +148,23 @@ class Price:
     def _exposed(self) -> dict[tuple[str, str], dict[str, Amount]]:
         """Seconds that each kind of traffic adds to each stretch."""
         stack, pipeline, exposed = self.stack, self.ledger.pipeline, {}
-        for (part, phase), stretch in self._stretches.items():
-            window_s, free = stretch.kernels_s, {"async": stack.overlap, "tiled": stack.tiled_overlap}
+        spare_s: dict[str, Amount] = dict.fromkeys(PHASES, 0.0)  # the layers' kernel time with no traffic beside it
+        for (part, phase), stretch in self._stretches.items():  # the layers come first
+            window_s, free = stretch.kernels_s, {"tiled": stack.tiled_overlap, "async": stack.overlap}
             if part == "step" and not self.ledger.scheduled:
                 # Only the first microbatch's forward pass, or the last one's backward, runs beside this traffic.
                 # With several chunks a stage, the early chunks finish a round of microbatches sooner.
                 rounds = 1 + (pipeline.stages - 1) * (1 - 1 / pipeline.virtual)
-                window_s = self._kernels_s(part="layers", phase=phase) * (rounds / pipeline.microbatches)
-                free["async"] = stack.step_overlap
+                window_s, free["async"] = spare_s[phase] * (rounds / pipeline.microbatches), stack.step_overlap
             exposed[part, phase] = added = dict(stretch.traffic_s)
-            for overlap in added.keys() & free.keys():
-                added[overlap] = self._beside(added[overlap], window_s, free[overlap])
+            for overlap in filter(added.__contains__, free):
+                traffic_s = added[overlap]
+                left_s = (np.maximum if self.ledger.scheduled else soft_max)(traffic_s, window_s) - traffic_s
+                # All that outlasts the kernels is exposed, and so is a share of the rest, which slows them down.
+                added[overlap], window_s = traffic_s - free[overlap] * (window_s - left_s), left_s
+            if part == "layers":
+                spare_s[phase] = window_s
         return exposed
-
-    def _beside(self, traffic_s: Amount, window_s: Amount, free: Amount) -> Amount:
-        """What traffic adds to the kernels that it runs beside: all that outlasts them, and a share of the rest."""
-        longer_s = np.maximum(traffic_s, window_s) if self.ledger.scheduled else soft_max(traffic_s, window_s)
-        return traffic_s - free * (traffic_s + window_s - longer_s)
 
     def _busy_s(self, exposed: dict[tuple[str, str], dict[str, Amount]]) -> dict[str, Amount]:
         """Each part's time on the mean stage. The GPU can go no faster than the host issues its kernels."""
@@ -217,10 +216,12 @@ class Price:
 
     @cached_property
     def offload_s(self) -> Amount:
-        """Copies use their own engine, so they cost only what outlasts the kernels of their phase."""
-        windows = {phase: self._kernels_s(phase=phase) for phase in self.transfers_s}
-        longer = np.maximum if self.ideal else soft_max
-        return total(longer(seconds, windows[phase]) - windows[phase] for phase, seconds in self.transfers_s.items())
+        """Copies run beside the kernels of their phase, as other traffic does."""
+        free = 1 if self.ideal else self.stack.overlap
+        return total(
+            seconds - np.minimum(seconds, self._kernels_s(phase=phase)) * free
+            for phase, seconds in self.transfers_s.items()
+        )
 
     @cached_property
     def phases(self) -> dict[str, PhaseTimes]:

@@ -1,23 +1,35 @@
 """Finds the best layouts, by pricing the formulas' ledger over whole grids of them."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from roofline.cluster import Cluster
 from roofline.errors import InputError
 from roofline.job import Job
 from roofline.layout import AXES, MAX_GPUS, Layout, parse_layout
-from roofline.search.grids import grids
+from roofline.search.descent import descend
+from roofline.search.grids import Enumeration, size
 from roofline.search.pruning import add_promising
 from roofline.search.ranking import Choice, Ranking
 from roofline.search.space import Space
 from roofline.stack import Stack, load_stack
 from roofline.validity import check_gpus, check_layout, check_precision, divisors
 
-__all__ = ["Choice", "Found", "Space", "complete", "fewest_gpus", "search"]
+__all__ = ["Choice", "Effort", "Found", "Space", "complete", "fewest_gpus", "search"]
 
 EVERYTHING = Space()
-PRICED_WHOLE = 2_000_000  # layouts; larger spaces are pruned
+
+
+class Effort(NamedTuple):
+    """The sizes of space, in layouts, up to which a search prices them all, and up to which it bounds them all."""
+
+    priced_whole: float = 2e6
+    bounded: float = 15e6  # before virtual stages
+
+
+USUAL_EFFORT = Effort()
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,7 @@ class Found:
     best: list[Choice]  # one for each mesh shape: those that fit by time, then the others by memory
     frontier: list[Choice]  # each slower and smaller than the one before
     searched: int  # distinct valid layouts priced
+    exhaustive: bool = True  # every other layout was ruled out by a bound; if not, only those of the leading meshes
 
 
 def search(
@@ -36,21 +49,26 @@ def search(
     space: Space = EVERYTHING,
     ideal: bool = False,
     memory_margin: float = 0.0,
-    priced_whole: float = PRICED_WHOLE,
+    effort: Effort = USUAL_EFFORT,
 ) -> Found:
     check_gpus(gpus)
     check_precision(job, cluster)
     ranking = Ranking(job, cluster, load_stack(stack), ideal, memory_margin)
-    pieces = list(grids(job, cluster, gpus, ranking.stack, space))
-    prune = sum(math.prod(grid.shape) for grid in pieces) > priced_whole
-    for grid in pieces:
-        if prune and math.prod(grid.shape) > priced_whole / 10:
-            add_promising(ranking, grid)
-        else:
-            ranking.add(grid)
-    if not ranking.searched:
+    exhaustive = True
+    tp_overlaps = space.options("tp_overlap", [ranking.stack.overlaps_tp(job.attention)])
+    for order, tp_overlap in itertools.product(space.options("order", [AXES]), tp_overlaps):
+        layouts = Enumeration(job, space, {"order": order, "tp_overlap": tp_overlap})
+        rows = layouts.crossed(layouts.meshes(cluster, gpus), "etp", "ep", "microbatch")
+        if size(layouts.grids(rows)) > effort.bounded:
+            descend(ranking, layouts, rows)
+            exhaustive = False
+            continue
+        grids = list(layouts.grids(layouts.crossed(rows, "virtual")))
+        for grid in grids:
+            add_promising(ranking, grid) if size(grids) > effort.priced_whole else ranking.add(grid)
+    if not (best := ranking.best()):
         raise InputError(_nothing_valid(job, gpus, space))
-    return Found(ranking.best(), ranking.frontier(), ranking.searched)
+    return Found(best, ranking.frontier(), ranking.searched, exhaustive)
 
 
 def _nothing_valid(job: Job, gpus: int, space: Space) -> str:

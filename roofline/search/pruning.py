@@ -8,20 +8,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from roofline.search.grids import Grid
+from roofline.formulas import held_ledger
+from roofline.formulas.elementwise import STACKING
+from roofline.search.grids import Grid, size
 from roofline.search.ranking import CHUNK_LAYOUTS, DOES_NOT_FIT, Ranking, first_of_each, mesh_keys
 from roofline.validity import valid
 
+SMALL_GRID = 200_000  # layouts, which take less time to price than to bound
+
 
 def add_promising(ranking: Ranking, grid: Grid) -> None:
+    if size([grid]) <= SMALL_GRID:
+        ranking.add(grid)
+        return
     bounds = np.concatenate([_lower_bounds(ranking, chunk) for chunk in _relaxed(grid).chunks(CHUNK_LAYOUTS // 4)])
-    # Each mesh's most promising rows go first, to set a score that rules out most of the others.
-    for _ in range(2):
-        open_rows = np.flatnonzero(bounds < ranking.scores_to_beat(grid))
-        leaders = open_rows[first_of_each(mesh_keys(grid)[open_rows], bounds[open_rows])]
-        ranking.add(grid.take(leaders))
-        bounds[leaders] = np.inf
-    ranking.add(grid.take(bounds < ranking.scores_to_beat(grid)))
+    # Each mesh's most promising row goes first, to set a score that rules out most of the others.
+    leaders = first_of_each(mesh_keys(grid.rows), bounds)
+    ranking.add(grid.take(leaders))
+    bounds[leaders] = np.inf
+    ranking.add(grid.take(bounds < ranking.scores_to_beat(grid.rows)))
 
 
 def _relaxed(grid: Grid) -> Grid:
@@ -29,11 +34,12 @@ def _relaxed(grid: Grid) -> Grid:
 
 
 def _lower_bounds(ranking: Ranking, grid: Grid) -> np.ndarray:
-    fastest = grid.layouts
-    leanest = ranking.price(replace(fastest, remat="full", offload="optimizer+activations"))
-    memory = leanest.memory_bytes
-    scores = np.where(
-        memory <= ranking.capacity_bytes(leanest), ranking.price(fastest).step_time_s, DOES_NOT_FIT + memory
-    )
-    scores = np.where(valid(ranking.job, fastest), scores, np.inf)
+    fastest = ranking.price(grid.layouts)
+    # Copying what is saved is the one cost that recomputing lowers.
+    kernels = tuple(kernel for kernel in fastest.ledger.kernels if kernel.name != STACKING)
+    fastest = replace(fastest, ledger=replace(fastest.ledger, kernels=kernels))
+    leanest = replace(grid.layouts, remat="full", offload="optimizer+activations")
+    held = replace(fastest, ledger=held_ledger(ranking.job, leanest, ranking.stack)).memory_bytes
+    scores = np.where(held <= ranking.capacity_bytes(fastest), fastest.step_time_s, DOES_NOT_FIT + held)
+    scores = np.where(valid(ranking.job, leanest), scores, np.inf)
     return np.broadcast_to(scores, grid.shape).reshape(-1, len(grid)).min(axis=0)

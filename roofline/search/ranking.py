@@ -10,11 +10,11 @@ from roofline.formulas import grid_ledger
 from roofline.job import Job
 from roofline.layout import AXES, Layout
 from roofline.pricing import Price
-from roofline.search.grids import Grid
+from roofline.search.grids import Grid, Rows
 from roofline.stack import Stack
-from roofline.validity import valid
+from roofline.validity import divisors, valid
 
-CHUNK_LAYOUTS = 1_500_000
+CHUNK_LAYOUTS = 800_000
 MEMORY_STEPS = 32  # the trade-off has the fastest layout for each such part of the GPU's memory
 # A score is the step time of a layout that fits. One that does not ranks after them all, by its memory.
 DOES_NOT_FIT = 1e9
@@ -40,11 +40,11 @@ class _Entry(NamedTuple):
         return Choice(layout, self.step_time_s, self.memory_bytes, self.score < DOES_NOT_FIT)
 
 
-def mesh_keys(grid: Grid) -> np.ndarray:
+def mesh_keys(rows: Rows) -> np.ndarray:
     """One number for each row's mesh. The GPU count is fixed, so four axes tell the fifth."""
-    sizes = [grid.rows[axis] for axis in AXES]
+    sizes = [rows[axis] for axis in AXES]
     gpus = np.prod([size[:1] for size in sizes])
-    factors = np.flatnonzero(gpus % np.arange(1, gpus + 1) == 0) + 1
+    factors = divisors(int(gpus))
     return np.ravel_multi_index([np.searchsorted(factors, size) for size in sizes[:4]], [len(factors)] * 4)
 
 
@@ -72,9 +72,9 @@ class Ranking:
     def capacity_bytes(self, price: Price) -> float:
         return price.capacity_bytes - self.memory_margin * self.cluster.gpu.memory_bytes
 
-    def scores_to_beat(self, grid: Grid) -> np.ndarray:
-        keys, rows = np.unique(mesh_keys(grid), return_inverse=True)
-        return np.array([self._by_mesh[key].score if key in self._by_mesh else np.inf for key in keys.tolist()])[rows]
+    def scores_to_beat(self, rows: Rows) -> np.ndarray:
+        keys, of_row = np.unique(mesh_keys(rows), return_inverse=True)
+        return np.array([self._by_mesh[key].score if key in self._by_mesh else np.inf for key in keys.tolist()])[of_row]
 
     def add(self, grid: Grid) -> None:
         for chunk in grid.chunks(CHUNK_LAYOUTS):
@@ -98,7 +98,7 @@ class Ranking:
                     best[key] = _Entry(next(figures), next(figures), next(figures), grid, index)
 
         best_of_rows = scores.reshape(-1, len(grid)).argmin(axis=0) * len(grid) + np.arange(len(grid))
-        keep(self._by_mesh, mesh_keys(grid), best_of_rows)
+        keep(self._by_mesh, mesh_keys(grid.rows), best_of_rows)
         # Nobody gives up half of their speed for memory that they do not need.
         fastest = min((entry.score for entry in self._by_mesh.values()), default=0)
         quick = np.flatnonzero(scores < min(2 * fastest, DOES_NOT_FIT))

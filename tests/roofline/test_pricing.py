@@ -1,0 +1,196 @@
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from roofline.cluster import load_cluster
+from roofline.formulas import formula_ledger
+from roofline.groups import Strided
+from roofline.job import Job
+from roofline.layout import CHOICES, Layout
+from roofline.ledger import Collective, Kernel, Ledger, Pipeline, Unknown
+from roofline.models import load_model
+from roofline.report import build_report
+from roofline.schedules import in_flight, stage_layers
+from roofline.stack import STACKS
+from roofline.validity import valid
+
+PEAK = 989e12
+LLAMA = load_model("llama3-8b")
+
+
+def matmul(seconds, **rest):
+    return Kernel(name="matmul", kind="matmul", flops=seconds * PEAK, bytes=0, **rest)
+
+
+def gather(seconds, **rest):
+    groups = Strided(((8, 1),))
+    return Collective(name="", kind="all-gather", bytes=seconds * 450e9 * 8 / 7, groups=groups, axes=("x",), **rest)
+
+
+def ideal(*work, **rest):
+    kernels, collectives = ([each for each in work if isinstance(each, kind)] for kind in (Kernel, Collective))
+    ledger = Ledger(source="file", mesh={"x": 8}, kernels=tuple(kernels), collectives=tuple(collectives), **rest)
+    return build_report(ledger, "h100", ideal=True)
+
+
+def priced(layout, model=LLAMA, batch=64, cluster="h100", stack="jax", **rest):
+    job, layout = Job(model, batch, 4096, **rest), Layout.of(layout) if isinstance(layout, str) else layout
+    return build_report(formula_ledger(job, layout, stack), cluster, stack=stack, job=job, layout=layout)
+
+
+@pytest.mark.parametrize(("intensity", "bound"), [(294, "memory"), (297, "compute")])
+def test_the_ridge_is_near_296_flops_a_byte(intensity, bound):
+    assert ideal(Kernel(name="", kind="matmul", flops=intensity * 1e9, bytes=1e9)).bound == bound
+
+
+def test_gradient_traffic_cannot_hide_behind_the_forward_pass():
+    report = ideal(matmul(5), matmul(2, phase="backward"), gather(3, phase="backward"))
+    assert report.step_time_s == pytest.approx(5 + 3)
+    assert report.price.no_overlap_s == pytest.approx(5 + 2 + 3)
+    assert (report.bound, report.bound_axis) == ("communication", "x")
+    assert report.exposed_by_axis_s == pytest.approx({"x": 1})
+
+
+def test_a_schedule_hides_traffic_only_behind_its_own_region():
+    def exposed_s(region):
+        work = ideal(matmul(2, region=1), gather(1, region=region), scheduled=True).ledger
+        report = build_report(work, "h100")
+        return report.price.exposed_s[0] / report.price.collective_s[0]
+
+    assert exposed_s(1) < 0.3
+    assert exposed_s(2) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "virtual", "bubble"),
+    [("1f1b", 1, 15 / 32), ("1f1b", 4, 15 / 128), ("zero_bubble", 1, 15 / 32 / 3), ("dualpipe", 1, 14 / 32 / 3)],
+)
+def test_bubbles_of_16_stages_and_32_microbatches(schedule, virtual, bubble):
+    report = ideal(matmul(1), matmul(2, phase="backward"), pipeline=Pipeline(64, 32, 16, virtual, schedule))
+    assert report.step_time_s == pytest.approx(3 * (1 + bubble))
+
+
+def test_the_last_stage_holds_everyone_up():
+    """Stages of 1 s and 3 s a microbatch: the first microbatch takes 4 s, and the other seven 3 s each."""
+    report = ideal(matmul(8), matmul(8, part="head"), pipeline=Pipeline(2, 8, 2))
+    assert report.step_time_s == pytest.approx(4 + 7 * 3)
+
+
+def test_an_spmd_pipeline_has_its_bubble_in_its_counts():
+    report = priced("pp=4,schedule=gpipe", batch=8)
+    layers_s = sum(
+        k.count * s for k, s in zip(report.ledger.kernels, report.price.kernel_s, strict=True) if k.part == "layers"
+    )
+    assert report.price.breakdown["bubble"] == pytest.approx(layers_s * 3 / (8 + 3))
+
+
+def test_uneven_stages_spare_the_ends():
+    assert stage_layers(Pipeline(126, 32, 16)) == (7, 8, 7)
+    assert stage_layers(Pipeline(61, 32, 16)) == (3, 4, 3)
+
+
+def test_activations_in_flight():
+    """arXiv:2205.05198, section 4.2.3: p microbatches, or p(1 + (p−1)/(pm)) with m chunks."""
+    assert in_flight(Pipeline(96, 64, 8)) == 8
+    assert in_flight(Pipeline(96, 64, 8, 3)) == pytest.approx(8 * (1 + 7 / 24))
+
+
+def test_matmul_flops_are_six_for_each_weight_and_token():
+    report = priced("dp=2,fsdp=2,tp=4,pp=2")
+    assert report.ledger.flops("matmul") * 32 == pytest.approx(6 * 7_504_658_432 * 64 * 4096)
+
+
+def test_fsdp_gathers_twice_and_scatters_once():
+    sent = priced("fsdp=8,microbatch=8").ledger.sent_bytes()[("fsdp",)]
+    table = 128256 * 4096  # the embedding and the head are gathered once
+    assert sent == pytest.approx((3 * LLAMA.params - 2 * table) * 2 * 7 / 8, rel=1e-3)
+
+
+def test_data_parallel_groups_cross_nodes_and_norms_stay_whole():
+    report = priced("dp=8,tp=8,zero=0")
+    (reduction,) = (row for row in report.collectives() if row["axes"] == ["dp"])
+    norms = 65 * 4096
+    assert reduction["bytes"] == 2 * ((LLAMA.params - norms) / 8 + norms)
+    assert (reduction["network"], reduction["count"]) == ("scale-out", 1)
+
+
+def test_state_takes_18_bytes_a_weight_until_it_is_sharded():
+    def state(layout):
+        return sum(priced(layout).memory[part] for part in ("weights", "optimizer", "gradients")) / LLAMA.params
+
+    assert [state(f"{mesh}") for mesh in ("dp=8", "dp=8,zero=1", "fsdp=8")] == pytest.approx([18, 6 + 12 / 8, 16 / 8])
+
+
+def test_leaving_the_domain_makes_an_all_to_all_jump():
+    def exchange_s(ep, cluster):
+        report = priced(f"dp=64,zero=1,ep={ep}", load_model("qwen3-30b-a3b"), cluster=cluster)
+        return sum(row["time_s"] for row in report.collectives() if row["axes"] == ["ep"])
+
+    assert exchange_s(16, "h100") > 3.5 * exchange_s(8, "h100")  # 4.5 times by the book's large-N limit
+    assert exchange_s(16, "gb200") < 1.2 * exchange_s(8, "gb200")
+
+
+def test_fp8_is_faster_but_not_twice_as_fast():
+    assert 1.1 < priced("fsdp=8").step_time_s / priced("fsdp=8", precision="fp8").step_time_s < 2
+
+
+def test_offloading_the_optimizer_moves_it_and_costs_the_link():
+    plain, offloaded = priced("fsdp=8"), priced("fsdp=8,offload=optimizer")
+    assert plain.memory_bytes - offloaded.memory_bytes == pytest.approx(LLAMA.params)
+    assert offloaded.step_time_s - plain.step_time_s > 0.9 * 2 * LLAMA.params / 63e9
+
+
+def test_what_the_host_cannot_hold_stays_on_the_gpu():
+    small_host = load_cluster("h100").changed("host", memory_gb=1)
+    offloaded = priced("fsdp=8,offload=optimizer", cluster=small_host)
+    assert priced("fsdp=8").memory_bytes - offloaded.memory_bytes == pytest.approx(1e9)
+    assert "Host memory is full" in offloaded.notes[0]
+
+
+def test_not_fitting_is_a_result():
+    report = priced("dp=8")
+    assert not report.fits
+    assert report.missing_bytes > 18 * LLAMA.params - 84.9e9
+
+
+def test_unknown_work_makes_the_totals_lower_bounds():
+    report = ideal(matmul(1), unknown=(Unknown("kernel", "<b>mystery</b>"),))
+    assert report.to_dict()["lower_bound"]
+    assert "at least 1 s" in repr(report)
+    assert "&lt;b&gt;mystery" in report._repr_html_()
+
+
+layouts = st.builds(
+    Layout,
+    **dict.fromkeys(["pp", "dp", "fsdp", "cp", "tp"], st.sampled_from([1, 2, 4])),
+    **{key: st.sampled_from(values) for key, values in CHOICES.items()},
+    zero=st.just(1),
+    sp=st.booleans(),
+    tp_overlap=st.booleans(),
+    remat=st.sampled_from(["none", "full", "qkv+out"]),
+)
+models = st.sampled_from(["llama3-8b", "gpt-oss-20b", "deepseek-v3", "gpt3-175b"]).map(load_model)
+
+
+@given(layouts, models, st.sampled_from(list(STACKS)))
+def test_a_step_lies_within_its_bounds_and_its_parts_add_up(layout, model, stack):
+    assume(valid(Job(model, 256, 4096), layout))
+    report = priced(layout, model, 256, stack=stack)
+    figures = json.loads(json.dumps(report.to_dict(), allow_nan=False))
+    assert 0 < figures["full_overlap_s"] <= figures["step_time_s"] <= figures["no_overlap_s"]
+    assert sum(figures["time_s"].values()) == pytest.approx(figures["step_time_s"])
+    assert sum(figures["memory"].values()) == pytest.approx(figures["memory_bytes"])
+    assert min(figures["memory"].values()) >= 0
+    assert 0 < figures["mfu"] < 1
+
+
+@given(layouts, models)
+def test_a_faster_network_never_slows_a_step_and_remat_never_adds_memory(layout, model):
+    assume(valid(Job(model, 256, 4096), layout))
+    report, faster = priced(layout, model, 256), load_cluster("h100").changed("scale_out", gb_s=100)
+    assert priced(layout, model, 256, cluster=faster).step_time_s <= report.step_time_s
+    leanest = replace(layout, remat="full", offload="optimizer+activations")
+    assert priced(leanest, model, 256).memory_bytes <= report.memory_bytes + 1
