@@ -11,15 +11,17 @@ from sharding.compiler.program import Compiled, CompileError, Program, first_lin
 from sharding.compiler.workers import worker_log
 
 MIB = 2**20
-_PIPELINED = ("all_gather", "all_reduce", "reduce_scatter")
+# Not gathers: with remat, pipelining one clones the recomputation that feeds it, and the step does more FLOPs.
+_PIPELINED = ("all_reduce", "reduce_scatter")
 
-# What large JAX runs set. A version of XLA that lacks one of these goes without it.
+# The options that large JAX runs tune, as suits the built-in step. A version of XLA that lacks one goes without it.
 TRAINING_FLAGS: dict[str, Any] = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
-    "xla_gpu_enable_while_loop_double_buffering": True,
-    "xla_gpu_all_gather_combine_threshold_bytes": 256 * MIB,
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 8,
     "xla_gpu_all_reduce_combine_threshold_bytes": 256 * MIB,
-    "xla_gpu_reduce_scatter_combine_threshold_bytes": 128 * MIB,
+    # Combined into one, a layer's gathers would have no matmul to run beside.
+    "xla_gpu_all_gather_combine_threshold_bytes": MIB,
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": MIB,
     "xla_gpu_enable_all_gather_combine_by_dim": False,
     "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
     "xla_gpu_enable_triton_gemm": False,
@@ -101,7 +103,6 @@ def compile_for_gpu(program: Program, target: str) -> Compiled:
 
     from sharding.compiler import xla
 
-    _refuse_cudnn_attention(program)
     devices, defaults = _devices(program.devices, target), dict(TRAINING_FLAGS)
     while True:
         try:
@@ -121,18 +122,10 @@ def _devices(count: int, target: str) -> list[Any]:
     return topologies.get_topology_desc(platform="cuda", target_config=target, topology=topology).devices
 
 
-def _refuse_cudnn_attention(program: Program) -> None:
-    if b"__cudnn$fmha" in program.stablehlo:
-        raise CompileError(
-            "cuDNN attention cannot be compiled without a GPU's driver. Use the host compiler, which counts it, "
-            'or pass implementation="xla" to the attention.'
-        )
-
-
 def _explained(problem: str) -> str:
     hint = ""
     if re.search(r"ptxas|libdevice", problem):
         hint = " Install NVIDIA's assembler: pip install nvidia-cuda-nvcc-cu12"
-    elif re.search(r"No FFI handler|No registered implementation|cuDNN|DNN|driver", problem):
+    elif re.search(r"No FFI handler|No registered implementation|(?i:dnn)|driver|mosaic_gpu", problem):
         hint = " The program calls a kernel that needs a real GPU's libraries: use the host compiler."
-    return first_line(f"XLA's GPU compiler refused the program: {problem}") + hint
+    return first_line(f"XLA's GPU compiler refused the program: {problem}").rstrip(".") + "." + hint

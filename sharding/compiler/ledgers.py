@@ -20,6 +20,7 @@ def read_compiled(compiled: Compiled) -> Reading:
 def program_ledger(compiled: Compiled) -> Ledger:
     """The ledger of any function."""
     ledger = read_compiled(compiled).ledger
+    ledger = replace(ledger, notes=(*compiled.notes, *ledger.notes))
     return replace(ledger, memory=compiled.memory._asdict()) if compiled.memory else ledger
 
 

@@ -30,6 +30,7 @@ class Program:
     free_results: tuple[bool, ...]
     shardy: bool = True
     options: dict[str, Any] = field(default_factory=dict)  # the function's own `compiler_options`
+    notes: tuple[str, ...] = ()
 
     @property
     def devices(self) -> int:
@@ -50,11 +51,14 @@ class Compiled:
     log: str  # XLA's stderr
     mesh: dict[str, int]
     arguments: tuple[Argument, ...] = ()
+    notes: tuple[str, ...] = ()
     memory: XlaMemory | None = None  # from the GPU compiler only
 
     @classmethod
     def of(cls, program: Program, text: str, log: str, memory: XlaMemory | None = None) -> "Compiled":
-        return cls(text=text, log=log, mesh=program.mesh, arguments=program.arguments, memory=memory)
+        return cls(
+            text=text, log=log, mesh=program.mesh, arguments=program.arguments, notes=program.notes, memory=memory
+        )
 
 
 def first_line(message: str) -> str:

@@ -5,6 +5,7 @@ They are plain subprocesses: `multiprocessing` would run the caller's script aga
 
 import atexit
 import contextlib
+import gc
 import os
 import pickle
 import queue
@@ -150,6 +151,7 @@ def _environment(scratch: Path) -> dict[str, str]:
 
 def serve() -> None:
     """The worker's main loop."""
+    gc.set_threshold(100_000)  # tracing makes many objects and little garbage
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not reach the pipe
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -11,18 +11,15 @@ from sharding.findings.gathers import gathered_to_slice, rematerialized
 from sharding.findings.loops import reduced_in_loop
 from sharding.findings.replication import repeated_compute, replicated_arguments, split_axes
 from sharding.hlo import Module, Reading
-from sharding.hlo.reading import _kernel_program
-from sharding.hlo.topology import Topology
 
 W = TypeVar("W", bound=Work)
 
 
 def mark_waste(module: Module, reading: Reading, *, log: str = "", arguments: Sequence[Argument] = ()) -> Ledger:
     """`log` is XLA's stderr and `arguments` the caller's shardings. A dump comes with neither."""
-    ledger, topology = reading.ledger, Topology(module, reading.ledger.mesh)
+    ledger, program, topology = reading.ledger, reading.program, reading.topology
     if topology.devices == 1:
         return ledger
-    program = _kernel_program(module, topology)
     flow = Flow(program, topology, split_axes(module, program, topology, arguments))
     sliced = gathered_to_slice(flow)
     remade, lost = rematerialized(flow, log, sliced)

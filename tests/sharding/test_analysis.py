@@ -1,0 +1,151 @@
+import gzip
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import sharding
+from roofline.errors import InputError
+from sharding.compiler import compile_step
+
+pytestmark = pytest.mark.compiler
+ROOT = Path(__file__).parents[2]
+
+
+def operands(mesh):
+    rows = jax.ShapeDtypeStruct((1024, 512), jnp.float32, sharding=NamedSharding(mesh, P("rows")))
+    return rows, jax.ShapeDtypeStruct((512, 256), jnp.float32, sharding=NamedSharding(mesh, P()))
+
+
+def four(axis_type=AxisType.Auto):
+    return AbstractMesh((4,), ("rows",), axis_types=(axis_type,))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("concrete", [False, True])
+@pytest.mark.parametrize("manual", [False, True])
+def test_every_kind_of_mesh_counts_one_gpus_share(axis_type, concrete, manual):
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(axis_type,)) if concrete else four(axis_type)
+    args = [jnp.ones(x.shape, device=x.sharding) if concrete else x for x in operands(mesh)]
+    fn = jax.shard_map(jnp.matmul, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows")) if manual else jnp.matmul
+    report = sharding.analyze(fn, *args).to_dict()
+    assert report["flops"]["matmul"] == 67_108_864 and report["mesh"] == {"rows": 4}
+    assert report["collectives"] == report["findings"] == []
+
+
+def test_a_jitted_functions_shardings_and_static_arguments_are_honoured():
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Auto,))
+    rows, whole = NamedSharding(mesh, P("rows")), NamedSharding(mesh, P())
+    fn = jax.jit(lambda x, how: getattr(jnp, how)(x["a"]), static_argnums=1, in_shardings=rows, out_shardings=whole)
+    (gather,) = sharding.analyze(fn, {"a": np.ones((64, 8), np.float32)}, "sin").ledger.collectives
+    assert (gather.kind, gather.bytes, gather.axes) == ("all-gather", 2048, ("rows",))
+
+
+def test_sharded_arguments_mix_with_plain_arrays_and_scalars():
+    def fn(x, w, scale, key):
+        return x @ w * scale + jax.random.normal(key)
+
+    committed = jax.device_put(jnp.ones((512, 256)), jax.devices()[0])
+    report = sharding.analyze(fn, operands(four())[0], committed, 0.5, jax.random.key(0))
+    assert report.ledger.flops("matmul") == 67_108_864
+
+
+def test_a_flax_module_under_nnx_jit():
+    layer = nnx.Linear(512, 256, rngs=nnx.Rngs(0))
+    report = sharding.analyze(nnx.jit(lambda layer, x: layer(x)), layer, operands(four())[0])
+    assert report.ledger.flops("matmul") == 67_108_864
+
+
+def test_a_debug_print_does_not_stop_the_analysis():
+    def fn(x, w):
+        jax.debug.print("{}", x[0, 0])
+        return x @ w
+
+    report = sharding.analyze(fn, *operands(four()))
+    assert report.ledger.flops("matmul") == 67_108_864 and "calls back into Python" in report.notes[0]
+
+
+def test_donation_is_honoured():
+    x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+    peaks = [sharding.analyze(fn, x, x).memory_bytes for fn in (jax.jit(jnp.add, donate_argnums=0), jnp.add)]
+    assert peaks == [8 * 2**20, 12 * 2**20]
+
+
+def test_a_script_with_one_device_and_no_guard_is_left_as_it_was(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, jax, sharding\n"
+        "from jax.sharding import *\n"
+        "def state(): return jax.devices(), dict(jax.config.values), dict(os.environ), get_abstract_mesh()\n"
+        "before = state()\n"
+        "mesh = AbstractMesh((512,), ('x',), axis_types=(AxisType.Auto,))\n"
+        "x = jax.ShapeDtypeStruct((1024, 8), 'float32', sharding=NamedSharding(mesh, PartitionSpec('x')))\n"
+        "report = sharding.analyze(lambda x: x.sum(0), x)\n"
+        "print(len(before[0]), report.gpus, report.ledger.collectives[0].kind, state() == before)\n"
+    )
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(ROOT)}
+    run = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, cwd=tmp_path, env=environment)
+    assert (run.stdout, run.stderr) == ("1 512 all-reduce True\n", "")
+
+
+def test_a_dump_gives_the_functions_report_without_jax(tmp_path):
+    def fn(x, w):
+        return (x @ w).sum(0)
+
+    path = tmp_path / "step.hlo.gz"
+    path.write_bytes(gzip.compress(compile_step(fn, operands(four())).text.encode()))
+    code = (
+        "import json, sys, sharding\n"
+        "print(json.dumps([sharding.analyze_file(sys.argv[1], mesh='rows=4').to_dict(), 'jax' in sys.modules]))"
+    )
+    report, imported = json.loads(subprocess.check_output([sys.executable, "-c", code, path], cwd=ROOT))
+    direct = sharding.analyze(fn, *operands(four())).to_dict()
+    assert not imported and report["source"] == "file"
+    assert all(report[key] == direct[key] for key in ("flops", "collectives", "memory_bytes", "step_time_s"))
+
+
+def product_on(mesh):
+    x = jax.ShapeDtypeStruct((3 * 2**14, 4096), jnp.bfloat16, sharding=NamedSharding(mesh, P("data", "model")))
+    w = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16, sharding=NamedSharding(mesh, P("model")))
+    return jnp.matmul, (x, w)
+
+
+def test_a_sweep_ranks_meshes_and_lists_those_that_fail():
+    found = sharding.sweep(product_on, gpus=6, axes=("data", "model"))
+    assert [report.ledger.mesh for report in found] == [{"data": 6, "model": 1}, {"data": 3, "model": 2}]
+    assert set(found.failures) == {"data=2,model=3", "data=1,model=6"}
+    assert "data=6,model=1" in repr(found) and "data=2,model=3 failed" in repr(found)
+    assert json.loads(json.dumps(found.to_dict()))["searched"] == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "either meshes, or gpus and axes"),
+        ({"meshes": [(4, 2)]}, "names its axes"),
+        ({"meshes": ["data=0,model=2"]}, "more than zero"),
+        ({"meshes": ["data=1,model=3"]}, "failed on every mesh. On data=1,model=3"),
+        ({"meshes": ["data=2,model=2"], "cluster": "h10"}, "Did you mean 'h100'"),
+        ({"gpus": 2**19, "axes": tuple("abcdefgh")}, "1 to 1,000 meshes"),
+        ({"gpus": 10**9, "axes": ("data",)}, "limit"),
+    ],
+)
+def test_a_bad_sweep_gets_one_message(settings, message):
+    with pytest.raises(InputError, match=message):
+        sharding.sweep(product_on, **settings)
+
+
+@pytest.mark.parametrize(("name", "healthy", "reports"), [("plain_jax", 1, 1), ("flax_linen", 1, 2), ("convnet", 2, 2)])
+def test_the_examples_run(name, healthy, reports, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    printed = capsys.readouterr().out
+    assert (printed.count("No findings"), printed.count("Step time")) == (healthy, reports) and "failed" not in printed

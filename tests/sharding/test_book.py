@@ -1,0 +1,67 @@
+import pytest
+
+from roofline.models import Model
+from sharding.book import MLP, compare_with_book
+
+pytestmark = pytest.mark.compiler
+
+MODEL = Model(layers=4, d_model=2048, d_ff=8192, heads=16, kv_heads=8, head_dim=128, vocab=32768)
+
+
+@pytest.fixture(scope="module")
+def book():
+    return compare_with_book(MODEL, "h100", seq_len=1024)
+
+
+def crossover(book, strategy, placement):
+    return next(each for each in book.crossovers if (each.strategy, each.placement) == (strategy, placement))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "placement", "answer"),
+    [
+        *((strategy, "1 node", 2200 * 7 / 8) for strategy in ("DP", "FSDP")),
+        *((strategy, "2 nodes", 1925) for strategy in ("DP", "FSDP")),
+        *((strategy, "8 nodes", 2475 * 7 / 8) for strategy in ("DP", "FSDP", "FSDP×TP")),
+        ("TP", "1 node", 28672 / 2200 * 8 / 7),
+        ("TP", "2 nodes", 14.9),
+        ("TP", "8 nodes", 28672 / 2475 * 8 / 7),
+    ],
+)
+def test_compiled_crossovers_land_within_one_percent(book, strategy, placement, answer):
+    found = crossover(book, strategy, placement)
+    assert (found.compiled, found.book) == pytest.approx((answer, answer), rel=0.01)
+
+
+def test_two_nodes_get_the_books_own_answer_too(book):
+    assert crossover(book, "DP", "2 nodes").quoted == pytest.approx(2475 / 2, rel=0.01)
+    assert int(crossover(book, "TP", "2 nodes").quoted) == 19
+
+
+def test_the_books_mlp_compiles_to_its_formulas(book):
+    comparisons = [each for each in book.comparisons if each.program == MLP]
+    assert [(each.strategy, len(each.terms)) for each in comparisons] == [
+        ("DP", 3),
+        ("FSDP", 4),
+        ("TP", 4),
+        ("FSDP×TP", 6),
+    ]
+    for term in (term for each in comparisons for term in each.terms):
+        assert term.compiled == pytest.approx(term.book, rel=1e-9)
+
+
+def test_named_differences_explain_a_real_layer(book):
+    terms = [term for each in book.comparisons if each.program != MLP for term in each.terms]
+    assert len(terms) == 17 and not book.notes
+    for term in terms:
+        assert term.compiled > 1.3 * term.book
+        assert abs(term.remainder) < 0.005 * term.compiled, term
+        assert term.book + sum(each.size for each in term.differences) + term.remainder == pytest.approx(term.compiled)
+    names = {each.name for term in terms for each in term.differences}
+    assert {"the third matrix", "attention's projections", "remat", "the head"} <= names
+
+
+def test_remat_lowers_a_real_models_critical_batch(book):
+    """Its backward pass does more arithmetic for the same traffic."""
+    found = crossover(book, "FSDP", "8 nodes")
+    assert 0.3 * found.compiled < found.model < 0.8 * found.compiled
