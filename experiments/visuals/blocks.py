@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
-BARS_SHOWN = 16
+BARS_SHOWN = 14  # of a linked chart's rows
 
 Marker = Literal["circle", "square", "triangle", "diamond"]
-MARKERS: tuple[Marker, ...] = ("circle", "square", "triangle", "diamond")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +29,7 @@ class Fill:
 class Bars(Block):
     """Horizontal bars, one row a label."""
 
+    quantity: str
     unit: str
     labels: Sequence[str]
     fills: Sequence[Fill]
@@ -80,6 +80,7 @@ class Tile:
     color: str
     text: str
     tip: str
+    shift: float = 0.0  # of the text from the middle, in tiles, to keep clear of a boundary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +110,7 @@ class Table(Block):
     wide: bool = True
     search_hint: str = ""  # gives the table a search box
     facets: Sequence[str] = ()  # columns that get a menu of their values
+    prose: bool = False  # its last column holds sentences, which wrap
 
 
 class Note(NamedTuple):
@@ -157,6 +159,7 @@ class Detail:
 
 
 Chart = Bars | Curves | Tiles
+B = TypeVar("B", bound=Block)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +172,25 @@ class View:
     blocks: Sequence[Block]
     figure: Sequence[Chart]  # what --plot draws
     details: Iterable[Detail] = ()  # from a generator, they cost a plot nothing
+
+
+def in_rows(blocks: Iterable[B]) -> list[list[B]]:
+    """Neighbours go side by side in twos, unless they are wide."""
+    rows: list[list[B]] = []
+    for block in blocks:
+        if rows and len(rows[-1]) == 1 and not (block.wide or rows[-1][0].wide):
+            rows[-1].append(block)
+        else:
+            rows.append([block])
+    return rows
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Which rows of a ranking to draw: the leaders, and an even sample of the others down to the last."""
+    if count <= most:
+        return list(range(count))
+    half = most // 2
+    return [*range(half), *(half - 1 + (count - half) * (at + 1) // half for at in range(half))]
 
 
 def log_axis(label: str, values: Iterable[float], margin: float = 1.5, ticks: Sequence[float] = ()) -> Axis:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from experiments.sweeping.question import label
+from experiments.visuals.blocks import spread
 from roofline.errors import InputError
 from roofline.formulas import formula_ledger
 from roofline.groups import Groups
@@ -23,7 +25,7 @@ CENTRE_TOKENS = 4096
 def regime_map(reports: Sequence[Report], space: Space) -> dict[str, Any]:
     """Each cell has the best settings for its mesh and batch, and the sweep's own column holds its own reports."""
     steps = [(report, report.job, report.layout) for report in reports if report.job and report.layout]
-    meshes = list({layout.mesh_text(): (report, job, layout) for report, job, layout in reversed(steps)}.values())
+    meshes = list({label(layout): (report, job, layout) for report, job, layout in reversed(steps)}.values())
     meshes.sort(key=lambda step: (not step[0].fits, step[0].step_time_s))
     if not meshes:
         return {"tokens_per_gpu": [], "rows": []}
@@ -31,20 +33,12 @@ def regime_map(reports: Sequence[Report], space: Space) -> dict[str, Any]:
     lowest = min(max(round(math.log2(CENTRE_TOKENS / own)) - COLUMNS // 2, 1 - COLUMNS), 0)
     scales = [2.0**power for power in range(lowest, lowest + COLUMNS)]
     rows = [
-        {"label": layout.mesh_text()}
+        {"label": label(layout)}
         | book_boundary(report, job, layout)
         | {"cells": [_cell(_rescaled(report, job, layout, scale, space)) for scale in scales]}
-        for report, job, layout in _spread(meshes)
+        for report, job, layout in (meshes[at] for at in spread(len(meshes), ROWS))
     ]
     return {"tokens_per_gpu": [own * scale for scale in scales], "own_column": -lowest, "rows": rows}
-
-
-def _spread(ranked: list[Any]) -> list[Any]:
-    """The leaders, and an even sample of the others down to the last."""
-    if len(ranked) <= ROWS:
-        return ranked
-    half = ROWS // 2
-    return ranked[:half] + [ranked[half - 1 + (len(ranked) - half) * (at + 1) // half] for at in range(half)]
 
 
 def _rescaled(report: Report, job: Job, layout: Layout, scale: float, space: Space) -> Report | None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from experiments.visuals.blocks import BARS_SHOWN, Block, View
+from experiments.visuals.blocks import BARS_SHOWN, Block, View, in_rows
 
 HERE = Path(__file__).parent
 LIBRARY = "vendor/echarts-6.1.0.min.js"
@@ -19,10 +19,11 @@ SCRIPTS = ("elements.js", "charts.js", "tables.js", "page.js")
 def render(view: View) -> str:
     # Layouts are much alike, so together they pack to a tenth.
     details = gzip.compress(_json(list(view.details)).encode(), compresslevel=5, mtime=0)
+    blocks = [replace(block, wide=len(row) == 1) for row in in_rows(view.blocks) for block in row]
     parts = {
         "title": html.escape(view.title.encode(errors="replace").decode()),
         "style": _read("page.css"),
-        "view": _json(vars(replace(view, figure=(), details=())) | {"bars_shown": BARS_SHOWN}),
+        "view": _json(vars(replace(view, blocks=blocks, figure=(), details=())) | {"bars_shown": BARS_SHOWN}),
         "details": base64.b64encode(details).decode(),
         "library": _read(LIBRARY),
         "scripts": "\n".join(map(_read, SCRIPTS)),

@@ -5,7 +5,7 @@ const MUTED = "#5a6473";
 const FONT = getComputedStyle(document.body).fontFamily;
 const SYMBOLS = { circle: "circle", square: "rect", triangle: "triangle", diamond: "diamond" };
 const HATCH = { color: "#fff", dashArrayX: [1, 0], dashArrayY: [1.5, 4], rotation: -Math.PI / 4 };
-const GRID_LINE = { lineStyle: { color: "#e8ebef" } };
+const GRID_LINE = { lineStyle: { color: "#e8ebef" }, showMaxLine: false, showMinLine: false };
 const NARROW = 480;
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
@@ -40,11 +40,18 @@ function mountChart(block, card, explorer, keys, options) {
 }
 
 function rowAxis(labels, width, extra = {}) {
-  const room = width < NARROW ? 0.33 * width : Math.min(0.4 * width, 300);
-  const axisLabel = { color: INK, fontSize: width < NARROW ? 10.5 : 12, interval: 0, width: room, overflow: "break" };
-  const formatter = (_, at) => (labels[at].length > 60 ? `${labels[at].slice(0, 59)}…` : labels[at]);
+  const [fontSize, letters] = width < NARROW ? [10.5, 22] : [12, 44];
+  const axisLabel = { color: INK, fontSize, lineHeight: 12, interval: 0, formatter: (_, at) => twoLines(labels[at], letters) };
   const bare = { axisTick: { show: false }, axisLine: { show: false } };
-  return { type: "category", data: [...labels.keys()], inverse: true, ...bare, axisLabel: { ...axisLabel, formatter }, ...extra };
+  return { type: "category", data: [...labels.keys()], inverse: true, ...bare, axisLabel, ...extra };
+}
+
+function twoLines(text, letters) {
+  if (text.length <= letters) return text;
+  const space = text.lastIndexOf(" ", letters);
+  const cut = space > letters / 2 ? space : letters;
+  const rest = text.slice(cut).trim();
+  return `${text.slice(0, cut)}\n${rest.length > letters ? `${rest.slice(0, letters - 1)}…` : rest}`;
 }
 
 function valueAxis(name, extra = {}, labels = {}) {
@@ -59,7 +66,7 @@ function drawBars(block, card, explorer) {
   const keys = block.fills.map((fill) => ({ ...fill, shape: fill.hatched ? "hatched" : null }));
   keys.push({ name: block.limit_name, color: INK, shape: "solid" });
   mountChart(block, card, explorer, keys, (width) => {
-    const rows = block.linked ? explorer.leaders() : [...block.labels.keys()];
+    const rows = block.linked ? explorer.sample() : [...block.labels.keys()];
     const chosen = block.linked ? explorer.chosen : null;
     const pitch = (block.stacked ? 25 : 13 * block.fills.length + 10) + (width < NARROW ? 5 : 0) + (rows.length < 4 ? 14 : 0);
     const labels = rows.map((row) => (row === chosen ? "▸ " : "") + block.labels[row]);
@@ -68,7 +75,7 @@ function drawBars(block, card, explorer) {
     return {
       height: rows.length * pitch + 58,
       grid: GRID,
-      xAxis: valueAxis(block.unit, { max: cut, splitNumber: width < NARROW ? 3 : 5 }, { showMaxLabel: block.cut_at ? false : null }),
+      xAxis: valueAxis(`${block.quantity} (${block.unit})`, { max: cut, splitNumber: width < NARROW ? 3 : 5 }, { showMaxLabel: false }),
       yAxis: [rowAxis(labels, width), rowAxis(totals, width, { position: "right" })],
       series: [...block.fills.map((fill) => barSeries(block, fill, rows)), limitSeries(block, rows, pitch)],
     };
@@ -83,21 +90,21 @@ function barSeries(block, fill, rows) {
     barCategoryGap: "28%",
     barGap: "8%",
     cursor: block.linked ? "pointer" : "default",
-    itemStyle: { color: fill.color, decal: fill.hatched ? HATCH : null, borderColor: "#fff", borderWidth: 0.5 },
+    itemStyle: { color: fill.color, decal: fill.hatched ? HATCH : null },
     data: rows.map((row) => ({ value: fill.values[row], layout: row, tip: [block.labels[row], ...lines(row)].join("\n") })),
   };
 }
 
 function limitSeries(block, rows, pitch) {
   const data = block.limits.length ? rows.map((row, at) => [block.limits[row], at]) : [];
-  return { type: "scatter", symbol: "rect", symbolSize: [2, pitch + 1], itemStyle: { color: INK, opacity: 1 }, silent: true, z: 5, data };
+  return { type: "scatter", symbol: "rect", symbolSize: [2, pitch + 3], itemStyle: { color: INK, opacity: 1 }, silent: true, z: 5, data };
 }
 
 function drawCurves(block, card, explorer) {
   const keys = block.series.map((series) => ({ ...series, shape: series.marker ?? series.line }));
   for (const point of block.series.flatMap(({ points }) => points)) point.at = [place(block.x, point.x), place(block.y, point.y)];
   mountChart(block, card, explorer, keys, (width) => ({
-    height: width < NARROW || block.wide ? 300 : 370,
+    height: width < NARROW || block.wide ? 300 : 358,
     grid: { ...GRID, right: 14 },
     xAxis: curveAxis(block.x, 26),
     yAxis: curveAxis(block.y, 40),
@@ -110,7 +117,7 @@ const place = (axis, value) => (axis.log ? Math.log10(value) : value);
 
 function curveAxis(axis, nameGap) {
   const range = { min: place(axis, axis.low), max: place(axis, axis.high), nameGap };
-  if (!axis.log) return valueAxis(axis.label, range, { showMaxLabel: false });
+  if (!axis.log) return valueAxis(axis.label, range, { showMinLabel: !axis.low, showMaxLabel: false });
   const customValues = axis.ticks.map(Math.log10);
   const labels = { customValues, formatter: (value) => tick(10 ** value), showMinLabel: true, showMaxLabel: true };
   return valueAxis(axis.label, { ...range, axisTick: { show: false, customValues } }, labels);
@@ -136,12 +143,12 @@ function markerSeries(series, explorer) {
     value: point.at,
     tip: point.tip,
     layout: point.layout,
-    symbolSize: isChosen(point) ? 15 : points.length > 100 ? 7 : 9,
+    symbolSize: isChosen(point) ? 15 : points.length > 100 ? 6 : 8,
     itemStyle: {
       color: point.hollow ? "#fff" : series.color,
-      borderColor: isChosen(point) ? INK : point.hollow ? series.color : "#fff",
+      borderColor: isChosen(point) ? INK : series.color,
       borderWidth: isChosen(point) ? 2 : point.hollow ? 1.3 : 0.6,
-      opacity: 1,
+      opacity: isChosen(point) || points.length < 30 ? 1 : 0.65,
     },
   });
   const data = points.sort((a, b) => isChosen(a) - isChosen(b)).map(dot);
@@ -153,20 +160,21 @@ function drawTiles(block, card, explorer) {
   keys.push({ name: block.boundary_name, color: INK, shape: "solid" });
   const tiles = block.tiles.flatMap((row, y) => row.flatMap((tile, x) => (tile ? [{ ...tile, value: [x, y] }] : [])));
   const steps = block.boundary.flatMap((x, y) => [[x, y], [x, y + 1]]);
+  const overlay = { xAxisIndex: 1, yAxisIndex: 1, silent: true, z: 3 };
   const hidden = (max, inverse) => ({ type: "value", min: 0, max, inverse, show: false });
   mountChart(block, card, explorer, keys, (width) => {
     const fontSize = width < NARROW ? 10 : 12;
     const columnLabels = { interval: 0, hideOverlap: false, fontSize, formatter: (_, at) => block.columns[at] };
-    const columns = { type: "category", data: [...block.columns.keys()], splitLine: { show: false }, nameGap: 38 };
+    const columns = { type: "category", data: [...block.columns.keys()], splitLine: { show: false } };
     return {
-      height: Math.max(block.rows.length * (width < NARROW ? 30 : 25), Math.min(block.rows.length * 44, 300)) + 70,
+      height: Math.max(block.rows.length * (width < NARROW ? 30 : 25), Math.min(block.rows.length * 44, 300)) + 58,
       grid: GRID,
       xAxis: [valueAxis(block.label, columns, columnLabels), hidden(block.columns.length, false)],
       yAxis: [rowAxis(block.rows, width), hidden(block.rows.length, true)],
       series: [
         { type: "custom", cursor: "default", data: tiles, renderItem: ({ dataIndex }, api) => tileShape(tiles[dataIndex], api) },
-        { type: "scatter", symbolSize: 0.01, itemStyle: { opacity: 1 }, silent: true, z: 4, data: tiles.map((tile) => tileText(tile, fontSize)) },
-        { type: "line", xAxisIndex: 1, yAxisIndex: 1, data: steps, symbol: "none", silent: true, clip: false, z: 3, lineStyle: { color: INK, width: 2.5 } },
+        { type: "scatter", ...overlay, symbolSize: 0.01, itemStyle: { opacity: 1 }, data: tiles.map((tile) => tileText(tile, fontSize)) },
+        { type: "line", ...overlay, data: steps, symbol: "none", clip: false, lineStyle: { color: INK, width: 2.5 } },
       ],
     };
   });
@@ -178,7 +186,6 @@ function tileShape(tile, api) {
   return { type: "rect", shape, style: { fill: tile.color } };
 }
 
-// Text lies over the boundary, on a patch of its tile's colour.
-function tileText({ value, text, color }, fontSize) {
-  return { value, label: { show: true, formatter: () => text, color: INK, fontSize, backgroundColor: color } };
+function tileText({ value: [x, y], text, shift }, fontSize) {
+  return { value: [x + 0.5 + shift, y + 0.5], label: { show: true, formatter: () => text, color: INK, fontSize } };
 }

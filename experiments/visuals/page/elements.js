@@ -10,6 +10,11 @@ function element(tag, attributes = {}, ...children) {
   return made;
 }
 
+// A layout may break after its commas, and still be copied whole.
+function breakable(text) {
+  return text.split(/(?<=,)(?=[a-z])/).flatMap((part) => [part, element("wbr")]);
+}
+
 function statList(stats) {
   const stat = ([label, value, note]) =>
     element("div", {}, element("dt", {}, label), element("dd", { class: "value" }, value), element("dd", { class: "note" }, note));

@@ -22,9 +22,11 @@ class Explorer {
     this.show(this.shown);
   }
 
-  // The table's first rows, and the chosen one wherever it stands.
-  leaders() {
-    return this.shown.filter((layout, at) => at < view.bars_shown || layout === this.chosen);
+  // The table's first rows, an even sample of the others, and the chosen one wherever it stands.
+  sample() {
+    const [count, half] = [this.shown.length, view.bars_shown / 2];
+    const spread = new Set(Array.from({ length: half }, (_, at) => half - 1 + Math.floor(((count - half) * (at + 1)) / half)));
+    return this.shown.filter((layout, at) => at < half || spread.has(at) || layout === this.chosen);
   }
 }
 
@@ -43,7 +45,7 @@ function drawAnswer() {
     element("h1", {}, view.title),
     element("p", { class: "subtitle" }, view.subtitle),
   );
-  const words = element("div", {}, element("h2", {}, verdict), element("ul", {}, reasons.map((reason) => element("li", {}, reason))));
+  const words = element("div", {}, element("h2", {}, breakable(verdict)), element("ul", {}, reasons.map((reason) => element("li", {}, breakable(reason)))));
   document.getElementById("answer").append(words, statList(view.stats) ?? "");
 }
 
@@ -60,7 +62,7 @@ function followChoice(explorer, details) {
     if (drawn === explorer.chosen) return;
     const { name, stats, blocks } = details[explorer.chosen];
     const grid = element("div", { class: "blocks" });
-    section.replaceChildren(element("h2", {}, name), statList(stats), grid);
+    section.replaceChildren(element("h2", {}, breakable(name)), statList(stats), grid);
     drawBlocks(blocks, grid, explorer);
     link.textContent = `↓ ${name}`;
     link.hidden = drawn === null || section.getBoundingClientRect().top < innerHeight;

@@ -21,7 +21,7 @@ function drawTable(block, card, explorer) {
 
   if (block.search_hint) card.append(element("div", { class: "filters" }, filters(block, state, refresh), count));
   const head = element("thead", {}, element("tr", {}, headings(block, state, refresh)));
-  card.append(element("div", { class: "scroll" }, element("table", { "aria-label": block.title }, head, body)));
+  card.append(element("div", { class: block.prose ? "scroll prose" : "scroll" }, element("table", { "aria-label": block.title }, head, body)));
   if (block.linked) {
     explorer.watch(() => rows.forEach((row, index) => row.setAttribute("aria-current", index === explorer.chosen)));
   }

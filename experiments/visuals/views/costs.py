@@ -7,6 +7,7 @@ from experiments.visuals.blocks import BARS_SHOWN, Bars, Fill
 from experiments.visuals.views.words import Json, time_unit
 from roofline.units import GB, show_bytes, show_seconds
 
+SAMPLED = " Shown: the first rows, and an even sample of the rest."
 IDLE = (Fill("bubble", palette.GREY, hatched=True), Fill("offload", palette.INK), Fill("overhead", palette.GREY))
 
 
@@ -14,7 +15,8 @@ def time_split(reports: Sequence[Json], labels: Sequence[str], *, linked: bool =
     unit, unit_s = time_unit(report["step_time_s"] for report in reports[:BARS_SHOWN])
 
     def cause(fill: Fill) -> Fill:
-        return Fill(fill.name, fill.color, [each["time_s"][fill.name] / unit_s for each in reports], fill.hatched)
+        times = [max(each["time_s"][fill.name], 0) / unit_s for each in reports]  # a zero bubble can round below it
+        return Fill(fill.name, fill.color, times, fill.hatched)
 
     def exposed(name: str, color: str, axes: list[str]) -> Fill:
         times = [sum(each["exposed_by_axis_s"].get(axis, 0) for axis in axes) / unit_s for each in reports]
@@ -27,7 +29,9 @@ def time_split(reports: Sequence[Json], labels: Sequence[str], *, linked: bool =
     fills += [exposed(joint[0] if len(joint) == 1 else "several axes", palette.SLATE, joint), *map(cause, IDLE)]
     return Bars(
         title="Where the step's time goes",
-        caption="An axis stands for its exposed communication. Overhead is launches and waiting for slow GPUs.",
+        caption="An axis stands for its exposed communication. Overhead is launches and waiting for slow GPUs."
+        + SAMPLED * (linked and len(reports) > BARS_SHOWN),
+        quantity="step time",
         unit=unit,
         labels=labels,
         fills=[fill for fill in fills if any(fill.values)],
@@ -39,13 +43,14 @@ def time_split(reports: Sequence[Json], labels: Sequence[str], *, linked: bool =
 def memory_split(reports: Sequence[Json], labels: Sequence[str], *, linked: bool = False) -> Bars:
     parts = dict.fromkeys(part for report in reports for part in report["memory"])
     fills = [
-        Fill(part, palette.MEMORY[at % len(palette.MEMORY)], [each["memory"].get(part, 0) / GB for each in reports])
+        Fill(part, palette.PARTS[at % len(palette.PARTS)], [each["memory"].get(part, 0) / GB for each in reports])
         for at, part in enumerate(parts)
     ]
     capacities = [report["capacity_bytes"] / GB for report in reports]
     return Bars(
         title="Memory on a GPU",
-        caption="At the step's peak, on the stage that needs most.",
+        caption="At the step's peak, on the stage that needs most." + SAMPLED * (linked and len(reports) > BARS_SHOWN),
+        quantity="memory",
         unit="GB",
         labels=labels,
         fills=[fill for fill in fills if any(fill.values)],

@@ -54,6 +54,7 @@ def traffic(report: Json) -> Bars:
     return Bars(
         title="Communication by axis",
         caption="Only the exposed part lengthens the step.",
+        quantity="time a step",
         unit=unit,
         labels=axes,
         fills=[
@@ -70,6 +71,7 @@ def phases(report: Json) -> Bars:
     return Bars(
         title="Kernels against the network",
         caption="A step is communication-bound when the network outlasts the forward or the backward kernels.",
+        quantity="time a step",
         unit=unit,
         labels=list(times),
         fills=[

@@ -14,6 +14,7 @@ from roofline.units import show_bytes, show_seconds
 def view(document: Json) -> View:
     report, cluster = document["reports"][0], document["cluster"]
     name = document["model"]["name"] if document["model"] else PurePath(document["file"]).name
+    mesh = " ".join(f"{axis}={size}" for axis, size in report["mesh"].items())
     charts: list[Chart] = [time_split([report], [""]), memory_split([report], [""])]
     if report["collectives"]:
         charts += [detail.traffic(report), detail.phases(report)]
@@ -23,7 +24,7 @@ def view(document: Json) -> View:
     return View(
         command="explain",
         title=f"{name} on {gpus_text(report['gpus'], cluster)}",
-        subtitle=" · ".join(filter(None, [spaced(report["name"]), job_text(document)])),
+        subtitle=" · ".join(filter(None, [spaced(report.get("name", mesh)), job_text(document)])),
         answer=_answer(report),
         stats=detail.stats(report),
         blocks=[*blocks, detail.kernels(report, len(report["kernels"]))],

@@ -50,7 +50,7 @@ def _group(axis: str, color: str, groups: Strided, report: Json, cluster: Json, 
         slots = range(min(domain, LARGEST_NODE))
         return "".join("-" if slot >= used else "x" if at * used + slot in held else "o" for slot in slots)
 
-    verdict = f"crosses the scale-out network: {len(touched):,} {node}s" if len(touched) > 1 else "stays on NVLink"
+    verdict = f"crosses scale-out: {len(touched):,} {node}s" if len(touched) > 1 else "stays on NVLink"
     for level in cluster.get("oversubscribed", []):
         if (pods := len(np.unique(touched // (level["gpus"] // domain)))) > 1:
             verdict += f", {pods:,} pods of {level['gpus']:,}"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from experiments.visuals import palette
 from experiments.visuals.blocks import Fill, Tile, Tiles
@@ -20,18 +21,21 @@ def regime_tiles(regime_map: Json, seq_len: int) -> Tiles:
     def tiles(row: Json) -> list[Tile | None]:
         book = f"below {whole(row['book_tokens_per_gpu'])} tokens per GPU" if row["book_tokens_per_gpu"] else "never"
         book = f"at any batch, on {row['book_bound_axis']}" if row["book_bound_axis"] else book
-        return [cell and tile(cell, f"The book: communication-bound {book}") for cell in row["cells"]]
+        return [
+            cell and replace(tile(cell, f"The book: communication-bound {book}"), shift=_shift(crossing(row) - at))
+            for at, cell in enumerate(row["cells"])
+        ]
 
     rows = sorted(regime_map["rows"], key=crossing)
     cells = [cell for row in rows for cell in row["cells"] if cell]
     shorter = " Where a rank gets under a sequence, sequences are shorter." * any(c["seq_len"] < seq_len for c in cells)
     columns = [show_count(float(f"{each:.2g}") if each >= 1000 else each) for each in tokens]
-    columns[regime_map["own_column"]] += "\n▲"
+    columns[regime_map["own_column"]] += "*"
     return Tiles(
         title="Regime map",
-        caption=f"MFU in %, at each mesh's best settings. The book expects communication to bound all that lies left of "
-        f"its line.{shorter}",
-        label="tokens per GPU and step (▲ this sweep)",
+        caption="MFU in %, at each mesh's best settings. Left of its line, the book expects communication to bound the "
+        f"step.{shorter}",
+        label="tokens per GPU and step (* this sweep)",
         columns=columns,
         rows=[spaced(row["label"]) for row in rows],
         tiles=[tiles(row) for row in rows],
@@ -39,6 +43,11 @@ def regime_tiles(regime_map: Json, seq_len: int) -> Tiles:
         boundary_name="the book's boundary",
         boundary=[crossing(row) for row in rows],
     )
+
+
+def _shift(boundary: float) -> float:
+    """To the middle of the larger side, where a boundary runs through a tile."""
+    return 0 if not 0.1 < boundary < 0.9 else boundary / 2 if boundary < 0.5 else (boundary - 1) / 2
 
 
 def tile(cell: Json, *more: str) -> Tile:

@@ -1,10 +1,10 @@
 """Rooflines: layouts under the ceilings of HBM and each network, and one layout's kernels under HBM's."""
 
 from collections.abc import Sequence
-from itertools import cycle
+from dataclasses import replace
 
 from experiments.visuals import palette
-from experiments.visuals.blocks import MARKERS, Axis, Curves, Point, Series, log_axis
+from experiments.visuals.blocks import Axis, Curves, Point, Series, log_axis
 from experiments.visuals.views.words import Json, regime, whole
 from roofline.units import show_bytes, show_seconds
 
@@ -26,12 +26,12 @@ def layouts_roofline(reports: Sequence[Json], labels: Sequence[str], ceilings: J
     peak = ceilings["flops_per_s"]
     x_axis, y_axis = _axes([point for each in points.values() for point in each], peak, list(rates.values()))
     roofs, dots = [], []
-    for (name, rate), color, marker in zip(rates.items(), cycle(palette.SERIES), cycle(MARKERS)):
+    for (name, rate), (color, marker) in zip(rates.items(), palette.styles(), strict=False):
         roofs.append(_slope(name.partition(" of ")[0], color, rate, peak, x_axis, y_axis))
         dots.append(Series(f"{name}, {show_bytes(rate)}/s", color, points[name], marker=marker))
     return Curves(
         title="Roofline",
-        caption="A layout has a point for each kind of traffic, under the ceiling of that colour. Hollow: does not fit.",
+        caption="A layout has a point for each kind of traffic, under the ceiling of its colour. Recomputed FLOPs count. Hollow: does not fit.",
         x=x_axis,
         y=y_axis,
         series=[_peak(peak, max(rates.values()), x_axis), *roofs, *dots],
@@ -50,7 +50,7 @@ def kernels_roofline(report: Json, ceilings: Json) -> Curves:
     x_axis, y_axis = _axes([point for each in points.values() for point in each], peak, [rate])
     dots = [
         Series(KINDS[kind], color, points[kind], marker=marker)
-        for kind, color, marker in zip(KINDS, palette.SERIES, MARKERS, strict=False)
+        for kind, (color, marker) in zip(KINDS, palette.styles(), strict=False)
         if points[kind]
     ]
     return Curves(
@@ -63,7 +63,8 @@ def kernels_roofline(report: Json, ceilings: Json) -> Curves:
 
 
 def _axes(points: list[Point], peak: float, rates: list[float]) -> tuple[Axis, Axis]:
-    y_axis = log_axis("TFLOP/s on a GPU", [peak / TERA, peak / TERA / 4, *(point.y for point in points)], 1.6)
+    y_axis = log_axis("TFLOP/s run on a GPU", [peak / TERA, peak / TERA / 4, *(point.y for point in points)], 1.6)
+    y_axis = replace(y_axis, high=max(y_axis.high, peak / TERA * (y_axis.high / y_axis.low) ** 0.1))  # room for names
     corners = [y_axis.low * TERA / max(rates), peak / min(rates) * 2]
     return log_axis("FLOPs for each byte moved", [*corners, *(point.x for point in points)]), y_axis
 

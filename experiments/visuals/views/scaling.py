@@ -2,11 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import cycle
 
 from experiments.visuals import palette
 from experiments.visuals.blocks import (
-    MARKERS,
     Block,
     Chart,
     Curves,
@@ -34,7 +32,6 @@ PHRASES = {"cluster": "{}", "gpus": "{:,} GPUs", "batch": "batch {:,}", "seq_len
 def view(document: Json) -> View:
     points, reports = document["points"], document["reports"]
     varied = [key for key in NAMES if key in document["varied"]] or ["gpus"]
-    # A batch that is not in the list may still follow the GPU count, so only the listed keys name a point.
     solved = [points[report["point"]] for report in reports]
     labels = [_phrase(point, varied) for point in solved]
     charts: list[Chart] = []
@@ -55,7 +52,7 @@ def view(document: Json) -> View:
         blocks=blocks,
         figure=[*charts, *maps],
         details=(
-            detail(f"{label}: {spaced(report['name'])}", report, document["clusters"][point["cluster"]])
+            detail(f"{label}: {report['name']}", report, document["clusters"][point["cluster"]])
             for label, report, point in zip(labels, reports, solved, strict=True)
         ),
     )
@@ -81,14 +78,14 @@ def _curves(title: str, label: str, value: Callable[[Json], float], solved: list
         tip = f"{_phrase(point, varied)}\n{spaced(point['name'])}\n{figures}"
         return Point(point[key], value(point), tip, hollow=not point["fits"], layout=solved.index(point))
 
-    lines = zip(_lines(solved, varied).items(), cycle(palette.SERIES), cycle(MARKERS))
+    lines = zip(_lines(solved, varied).items(), palette.styles(), strict=False)
     sizes, values = sorted({point[key] for point in solved}), list(map(value, solved))
     return Curves(
         title=title,
         caption="Of the best layout at each point. Hollow: nothing fits.",
         x=log_axis(NAMES[key], sizes, 1.2, sizes if len(sizes) <= 8 else ()),
         y=log_axis(label, values) if max(values) > 100 else linear_axis(label, values),
-        series=[Series(name, color, list(map(dot, each)), "solid", marker) for (name, each), color, marker in lines],
+        series=[Series(name, color, list(map(dot, each)), "solid", marker) for (name, each), (color, marker) in lines],
         linked=True,
     )
 

@@ -35,8 +35,7 @@ def view(document: Json) -> View:
         blocks=blocks,
         figure=[*costs, *where],
         details=(
-            detail(f"#{rank} {spaced(report['name'])}", report, cluster)
-            for rank, report in zip(ranks, reports, strict=True)
+            detail(f"#{rank} {report['name']}", report, cluster) for rank, report in zip(ranks, reports, strict=True)
         ),
     )
 

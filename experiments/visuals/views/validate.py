@@ -1,12 +1,10 @@
 """`validate`: predictions against measured runs."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import cycle
 
 from experiments.visuals import palette
 from experiments.visuals.blocks import (
-    MARKERS,
+    Axis,
     Bars,
     Block,
     Chart,
@@ -26,7 +24,7 @@ from experiments.visuals.views.words import Json, percent, signed_percent, space
 from roofline.stack import STACKS
 from roofline.units import GB, show_bytes, show_seconds
 
-BAND = 0.1
+BAND_PERCENT = 10
 MOST_BARS = 60
 
 
@@ -51,8 +49,8 @@ def view(document: Json) -> View:
 def _charts(runs: Sequence[Json], summary: Json) -> list[Chart]:
     timed = [run for run in runs if run["error"] is not None]
     weighed = [run for run in runs if run["peak_memory_bytes"] and not run["oom"]]
-    charts: list[Chart] = [_parity("Step time", timed, "step_time_s", "predicted_step_time_s")] if timed else []
-    charts += [_parity("Peak memory", weighed, "peak_memory_bytes", "predicted_memory_bytes")] if weighed else []
+    charts: list[Chart] = [_errors("Step time", timed, "step_time_s", "predicted_step_time_s")] if timed else []
+    charts += [_errors("Peak memory", weighed, "peak_memory_bytes", "predicted_memory_bytes")] if weighed else []
     return [*charts, _families(summary["families"]) if timed else _predictions(runs[:MOST_BARS])]
 
 
@@ -63,8 +61,8 @@ def _answer(summary: Json) -> list[str]:
     return [
         f"Predicted step times are off by {percent(summary['family_mean_error'])}, in the mean over families of runs.",
         f"The weakest family is {name}, at {percent(worst['mean_error'])}.",
-        "A run that the constants were fitted to flatters them. The range that comes with every prediction is taken "
-        "from sources left out of the fit.",
+        "The model was fitted to the published runs that ship with it, so expect larger errors on others. The range "
+        "that comes with each prediction is taken from sources left out of the fit.",
     ]
 
 
@@ -79,26 +77,32 @@ def _stats(summary: Json) -> list[Stat]:
     return [Stat(label, percent(summary[key]), note) for key, (label, note) in known.items()]
 
 
-def _parity(title: str, runs: Sequence[Json], measured: str, predicted: str) -> Curves:
+def _errors(title: str, runs: Sequence[Json], measured: str, predicted: str) -> Curves:
     unit, size, show = ("GB", GB, show_bytes) if measured.endswith("bytes") else ("s", 1, show_seconds)
-    stacks = defaultdict(list)
+    stacks: dict[str, list[Point]] = {stack: [] for stack in STACKS}
     for run in runs:
         tip = f"{run['id']}\nmeasured {show(run[measured])}, predicted {show(run[predicted])}"
-        stacks[run["stack"]].append(Point(run[measured] / size, run[predicted] / size, tip))
-    values = [run[key] / size for run in runs for key in (measured, predicted)]
-    x, y = (log_axis(f"{name} ({unit})", values, 1.3) for name in ("measured", "predicted"))
+        stacks[run["stack"]].append(Point(run[measured] / size, 100 * (run[predicted] / run[measured] - 1), tip))
+    x = log_axis(f"measured ({unit})", [run[measured] / size for run in runs], 1.3)
+    reach = 1.1 * max(1.5 * BAND_PERCENT, *(abs(point.y) for points in stacks.values() for point in points))
 
-    def diagonal(ratio: float) -> list[Point]:
-        return [Point(at, at * ratio) for at in (x.low / min(ratio, 1), x.high / max(ratio, 1))]
+    def level(error: float) -> list[Point]:
+        return [Point(x.low, error), Point(x.high, error)]
 
     series = [
-        Series("exact", palette.INK, diagonal(1), "solid"),
-        Series(f"±{BAND:.0%}", palette.SLATE, diagonal(1 + BAND), "dashed"),
-        Series("", palette.SLATE, diagonal(1 - BAND), "dashed"),
+        Series("", palette.INK, level(0), "solid"),
+        Series(f"±{BAND_PERCENT}%", palette.SLATE, level(BAND_PERCENT), "dashed"),
+        Series("", palette.SLATE, level(-BAND_PERCENT), "dashed"),
     ]
-    styles = dict(zip(dict.fromkeys([*STACKS, *stacks]), zip(cycle(palette.SERIES), cycle(MARKERS)), strict=False))
-    series += [Series(name, styles[name][0], points, marker=styles[name][1]) for name, points in stacks.items()]
-    return Curves(title=title, caption="Each point is a run, marked by its software stack.", x=x, y=y, series=series)
+    styled = zip(stacks.items(), palette.styles(), strict=False)
+    return Curves(
+        title=title,
+        caption="Each point is a run, marked by its software stack. Above the line, the prediction is too high.",
+        x=x,
+        y=Axis("error (%)", -min(reach, 100), reach),
+        series=series
+        + [Series(name, color, points, marker=marker) for (name, points), (color, marker) in styled if points],
+    )
 
 
 def _families(families: Json) -> Bars:
@@ -106,6 +110,7 @@ def _families(families: Json) -> Bars:
     return Bars(
         title="Error in step time, by family",
         caption="The mean absolute error, then the bias. A positive bias is a prediction slower than the run.",
+        quantity="error",
         unit="%",
         labels=[f"{name} ({families[name]['runs']})" for name in names],
         fills=[Fill("mean absolute error", palette.BLUE, [100 * families[name]["mean_error"] for name in names])],
@@ -119,7 +124,15 @@ def _predictions(runs: Sequence[Json]) -> Bars:
     unit, unit_s = time_unit(times_s)
     fill = Fill("predicted", palette.BLUE, [seconds / unit_s for seconds in times_s])
     labels, totals = [run["id"] for run in runs], list(map(show_seconds, times_s))
-    return Bars(title="Predicted step time", unit=unit, labels=labels, fills=[fill], totals=totals, wide=True)
+    return Bars(
+        title="Predicted step time",
+        quantity="step time",
+        unit=unit,
+        labels=labels,
+        fills=[fill],
+        totals=totals,
+        wide=True,
+    )
 
 
 def _runs(runs: Sequence[Json]) -> Table:
@@ -149,7 +162,7 @@ def _runs(runs: Sequence[Json]) -> Table:
 
 
 def _groups(groups: Json) -> Table:
-    rows = [
+    rows: list[list] = [
         [name, number(each["runs"]), number(each["spearman"], "{:.2f}".format), number(each["regret"], percent)]
         for name, each in groups.items()
     ]

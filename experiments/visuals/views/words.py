@@ -50,5 +50,5 @@ def job_text(document: Json) -> str:
     if job and not document.get("points"):
         parts.append(f"{job['batch']:,} sequences of {job['seq_len']:,} tokens a step")
     parts += [job["precision"]] if job else []
-    parts.append(f"cluster {document['cluster']['name']}")
+    parts.append(f"cluster {', '.join(document.get('clusters', [document['cluster']['name']]))}")
     return " · ".join([*parts, "the book's ideal rates" if document["ideal"] else f"{document['stack']} stack"])
