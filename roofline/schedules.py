@@ -1,5 +1,6 @@
 """Pipeline schedules: how layers fall into stages, what each stage holds, and how long the stages wait."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -69,11 +70,16 @@ def stage_memory(pipeline: Pipeline, layer: Held, embed: Held, head: Held) -> He
             for part in layer | embed | head
         }
 
-    most = held(layers.first, 0, True, ends)
-    for other in (held(layers.fullest, 1, False, False), held(layers.last, pipeline.stages - 1, ends, True)):
-        larger = sum(other.values()) > sum(most.values())
-        most = {part: np.where(larger, other[part], most[part]) for part in most}
-    return most
+    stages = [held(layers.first, 0, True, ends)]
+    if np.any(pipeline.stages > 1):
+        stages += [held(layers.fullest, 1, False, False), held(layers.last, pipeline.stages - 1, ends, True)]
+    resident = [sum(size for part, size in stage.items() if part != "activations") for stage in stages]
+    totals = [rest + stage["activations"] for rest, stage in zip(resident, stages, strict=True)]
+    peak, floor = reduce(np.maximum, totals), reduce(np.maximum, resident)
+    most = {part: np.select([total == peak for total in totals], [stage[part] for stage in stages]) for part in layer}
+    # Offloading takes activations away, but cannot bring the peak under what another stage needs without them.
+    stuck = floor - (peak - most["activations"])
+    return most | {"activations": peak - floor, "workspace": most["workspace"] + stuck}
 
 
 def waiting_s(pipeline: Pipeline, layers_s: Amount, embed_s: Amount, head_s: Amount, deferrable_s: Amount) -> Amount:

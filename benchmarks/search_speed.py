@@ -1,0 +1,99 @@
+"""The search against llm-analysis, against itself at ten times the size, and as a whole process.
+
+pip install --no-deps llm-analysis fire termcolor
+python -m benchmarks.search_speed            # --exact also holds the descent to an exact search, in minutes
+"""
+
+import contextlib
+import itertools
+import logging
+import math
+import os
+import subprocess
+import sys
+import time
+
+from roofline.cluster import load_cluster
+from roofline.job import Job
+from roofline.models import load_model
+from roofline.search import Effort, Space, search
+
+H100 = load_cluster("h100")
+LLAMA = Job(load_model("llama3-70b"), 1024, 8192)
+SWEEPS = {
+    "Llama 3 70B on 1,024": "--model=llama3-70b --gpus=1024",
+    "Llama 3 405B on 16,384": "--model=llama3-405b --gpus=16384 --batch=2048 --seq_len=8192",
+    "DeepSeek-V3 on 2,048": "--model=deepseek-v3 --gpus=2048 --batch=15360 --seq_len=4096 --cluster=h800",
+}
+
+
+def ours(only: str = "") -> tuple[int, float]:
+    """Layouts and seconds, with every layout priced: none is skipped by a bound."""
+    start = time.process_time()
+    found = search(LLAMA, H100, 1024, space=Space.parse(only), effort=Effort(math.inf, math.inf))
+    return found.searched, time.process_time() - start
+
+
+def theirs() -> tuple[int, float]:
+    """A layout that it refuses for memory counts as priced, as it does for us."""
+    logging.disable(logging.CRITICAL)
+    from llm_analysis import analysis, config
+
+    model = config.ModelConfig("70b", 80, 64, 8192, 128256, 8192, num_key_value_heads=8, ffn_embed_dim=28672)
+    gpu, count, start = config.get_gpu_config_by_name("h100-sxm-80gb"), 0, time.process_time()
+    settings = [1, 2, 4, 8], [1, 2, 4, 8, 16], [1, 2, 4], analysis.ActivationRecomputation, analysis.DSZeRO
+    for tp, pp, microbatch, remat, zero in itertools.product(*settings):
+        if microbatch <= tp * pp:
+            count += 1
+            mesh = config.ParallelismConfig(tp_size=tp, pp_size=pp, dp_size=1024 // (tp * pp))
+            with contextlib.suppress(AssertionError):
+                analysis.LLMAnalysis(model, gpu, parallelism_config=mesh).training(
+                    microbatch, global_batch_size=1024, seq_len=8192, activation_recomputation=remat, ds_zero=zero
+                )
+    return count, time.process_time() - start
+
+
+def process(flags: str) -> tuple[float, float]:
+    """Wall seconds and peak bytes of one sweep."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "experiments.mesh_sweep", "--compile=0", *flags.split()]
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed")
+    return time.perf_counter() - start, usage.ru_maxrss * 1024
+
+
+def descent_against_exact() -> None:
+    job, cluster = Job(load_model("deepseek-v3"), 15360, 4096), load_cluster("h800")
+    descended = {each.layout.mesh_text(): each for each in search(job, cluster, 2048).best}
+    exact = [each for each in search(job, cluster, 2048, effort=Effort(bounded=math.inf)).best if each.fits]
+    found = [descended[each.layout.mesh_text()] for each in exact]
+    gaps = [
+        ours.step_time_s / best.step_time_s - 1 if ours.fits else math.inf
+        for ours, best in zip(found, exact, strict=True)
+    ]
+    close = sum(gap < 0.01 for gap in gaps)
+    print(
+        f"descent: winner {gaps[0]:+.1%}, worst of the top 20 {max(gaps[:20]):+.1%}, {close} of {len(gaps)} within 1%"
+    )
+
+
+def main() -> None:
+    for name, flags in SWEEPS.items():
+        seconds, peak = min(process(flags) for _ in range(3))
+        print(f"sweep --compile=0, {name}: {seconds:.2f} s, {peak / 1e6:.0f} MB")
+    (count, seconds), (few, few_s), (their_count, their_s) = (
+        ours(),
+        ours("cp=1,schedule=1f1b|zero_bubble,tp<=8"),
+        theirs(),
+    )
+    print(f"meshlens:     {count / seconds:12,.0f} layouts a second ({count:,})")
+    print(f"llm-analysis: {their_count / their_s:12,.0f} layouts a second ({their_count:,})")
+    print(f"ratio: {count / seconds / (their_count / their_s):,.0f}")
+    print(f"{count / few:.1f} times the layouts take {seconds / few_s:.1f} times the time")
+    if "--exact" in sys.argv:
+        descent_against_exact()
+
+
+if __name__ == "__main__":
+    main()
