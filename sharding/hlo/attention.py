@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from sharding.hlo.costs import arithmetic, is_heavy
-from sharding.hlo.graph import COLLECTIVES, MOVES, Block, Op, Value, kernel_of
+from sharding.hlo.graph import COLLECTIVES, MOVES, Block, Op, Value, in_dataflow_order, kernel_of
 from sharding.hlo.liveness import downstream, drop_dead_code
 from sharding.hlo.matmuls import Arithmetic
 
@@ -20,9 +20,11 @@ def _keep(scope: str) -> float | None:
     return float(match[1]) if match else None
 
 
+def has_marked_attention(entry: Block) -> bool:
+    return any(_keep(op.scope) is not None for op in entry.walk())
+
+
 def fuse_attention(entry: Block) -> None:
-    if all(_keep(op.scope) is None for op in entry.walk()):
-        return
     # A fused kernel works out its mask as it goes. JAX and XLA hoist ours out of the scope, even out of the layers.
     data = downstream(entry, [value for value in entry.inputs if value.shape.dtype[0] in "fbc"])
     _fuse_stretches(entry)
@@ -30,6 +32,8 @@ def fuse_attention(entry: Block) -> None:
         if op.opcode == "attention":
             op.inputs = [value for value in op.inputs if value in data]
     drop_dead_code(entry)
+    for block in entry.nested():
+        block.ops = in_dataflow_order(block.ops)
 
 
 def _fuse_stretches(block: Block) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 
 from roofline.ledger import Phase
@@ -163,9 +163,14 @@ class Memory:
     def buffers(self) -> tuple[Buffer, ...]:
         return tuple(map(self._describe, self._on_gpu))
 
+    @cached_property
     def peak(self) -> tuple[Buffer, ...]:
         """The buffers on the GPU when it holds the most, largest first."""
         return tuple(sorted(map(self._describe, _at_peak(self._on_gpu)), key=lambda buffer: -buffer.bytes))
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(buffer.bytes for buffer in self.peak)
 
     def _describe(self, lifetime: _Lifetime) -> Buffer:
         shape, op = lifetime.value.shape, lifetime.maker

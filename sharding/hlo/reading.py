@@ -1,31 +1,27 @@
-"""A module's ledger: every kernel and collective, with how often it runs."""
+"""From a module to its ledger: the reader's passes, in order."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from roofline.errors import InputError
-from roofline.ledger import Collective, Kernel, Ledger, Transfer, Unknown
-from sharding.hlo.attention import attention_arithmetic, fuse_attention
+from roofline.ledger import Ledger
+from sharding.hlo.attention import fuse_attention, has_marked_attention
 from sharding.hlo.collector import collector_paused
-from sharding.hlo.costs import arithmetic, hbm_bytes, launches
-from sharding.hlo.donation import donations
 from sharding.hlo.fusion import fuse
-from sharding.hlo.graph import COLLECTIVES, Block, Op, in_dataflow_order
-from sharding.hlo.limits import MAX_RUNS
-from sharding.hlo.matmuls import Arithmetic
+from sharding.hlo.graph import Block
 from sharding.hlo.memory import Buffer, Memory
 from sharding.hlo.module import Module
-from sharding.hlo.offload import place_on_host, transferred_bytes
-from sharding.hlo.ordering import order_for_memory
+from sharding.hlo.offload import place_on_host
 from sharding.hlo.overlap import assign_regions, hideable
 from sharding.hlo.phases import assign_phases
 from sharding.hlo.program import build_program
 from sharding.hlo.rewrites import simplify
 from sharding.hlo.scalars import count_trips
+from sharding.hlo.tally import Tally
 from sharding.hlo.topology import Topology, check_partitioned
 
-_KINDS = {"ragged-all-to-all": "all-to-all", "send": "collective-permute"}
+Source = Literal["host", "cuda", "file"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,8 @@ class Reading:
     ledger: Ledger
     peak: tuple[Buffer, ...]  # what is live when memory peaks, largest first
     trips: dict[str, int | None]  # of each loop, by its instruction's name; None when it is unknown
+    # What XLA's own peak holds for marked attention, in scores and masks, that a fused kernel does not.
+    spared_bytes: int
     program: Block = field(repr=False, compare=False)  # the dataflow, with an op for each entry of the ledger
     topology: Topology = field(repr=False, compare=False)
     _memory: Memory = field(repr=False, compare=False)
@@ -43,9 +41,7 @@ class Reading:
         return self._memory.buffers()
 
 
-def read_module(
-    module: Module, *, mesh: dict[str, int] | None = None, source: Literal["host", "cuda", "file"] = "file"
-) -> Reading:
+def read_module(module: Module, *, mesh: dict[str, int] | None = None, source: Source = "file") -> Reading:
     """What one GPU does in one run of the module. `mesh` names its axes, outermost first."""
     try:
         with collector_paused():
@@ -59,39 +55,31 @@ def read_module(
         ) from error
 
 
-def _read(module: Module, mesh: dict[str, int] | None, source: Literal["host", "cuda", "file"]) -> Reading:
+def _read(module: Module, mesh: dict[str, int] | None, source: Source) -> Reading:
     topology = Topology(module, mesh)
     check_partitioned(module, topology.devices)
-    entry = _kernel_program(module, topology)
-    tally = _Tally(module, topology, set() if module.scheduled else hideable(entry))
+    entry = _dataflow(module, topology)
+    marked = has_marked_attention(entry)
+    as_compiled = Memory(module, entry) if marked and module.scheduled else None
+    if marked:
+        fuse_attention(entry)
+    if not module.scheduled:
+        fuse(entry)
+    tally = Tally(module, topology, set() if module.scheduled else hideable(entry))
     tally.add(entry, 1)
     memory = Memory(module, entry)
-    peak = memory.peak()
-    parts = ("arguments", "outputs", "temporaries")
-    ledger = Ledger(
-        source=source,
-        mesh=dict(topology.mesh),
-        kernels=tuple(tally.kernels),
-        collectives=tuple(tally.collectives),
-        transfers=tuple(tally.transfers),
-        memory={part: sum(buffer.bytes for buffer in peak if buffer.part == part) for part in parts},
-        host_bytes=memory.host_bytes,
-        scheduled=module.scheduled,
-        unknown=tuple(dict.fromkeys(tally.unknown)),
-        notes=tuple(dict.fromkeys(tally.notes)),
-    )
     return Reading(
-        ledger,
-        peak,
-        {op.instruction.name: op.trips for op in entry.walk() if op.opcode == "while"},
-        entry,
-        topology,
-        memory,
+        ledger=_ledger(tally, memory, source),
+        peak=memory.peak,
+        trips={op.instruction.name: op.trips for op in entry.walk() if op.opcode == "while"},
+        spared_bytes=max(as_compiled.peak_bytes - memory.peak_bytes, 0) if as_compiled else 0,
+        program=entry,
+        topology=topology,
+        _memory=memory,
     )
 
 
-def _kernel_program(module: Module, topology: Topology) -> Block:
-    """The program with one op for each kernel, in the order in which they run."""
+def _dataflow(module: Module, topology: Topology) -> Block:
     entry = build_program(module)
     if module.scheduled:
         assign_regions(entry)
@@ -100,93 +88,20 @@ def _kernel_program(module: Module, topology: Topology) -> Block:
         place_on_host(entry)
     count_trips(entry, {})
     assign_phases(entry)
-    fuse_attention(entry)
-    for block in entry.nested():
-        block.ops = in_dataflow_order(block.ops)
-    if not module.scheduled:
-        fuse(entry)
-        order_for_memory(entry, set(entry.inputs).difference(donations(module, entry)))
     return entry
 
 
-@dataclass
-class _Tally:
-    module: Module
-    topology: Topology
-    hidden: set[Op]
-    kernels: list[Kernel] = field(default_factory=list)
-    collectives: list[Collective] = field(default_factory=list)
-    transfers: list[Transfer] = field(default_factory=list)
-    unknown: list[Unknown] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def add(self, block: Block, count: int) -> None:
-        if count > MAX_RUNS:
-            raise InputError(f"A loop runs more than the limit of {MAX_RUNS:.1e} times. Check its bounds.")
-        for op in block.ops if count else ():
-            if op.opcode == "while":
-                self._note_open_loops([op])
-                self.add(op.blocks[1], count * (1 if op.trips is None else op.trips))
-            elif op.blocks:
-                self._add_costliest_branch(op, count)
-            elif op.opcode in COLLECTIVES:
-                self._add_collective(op, count)
-            elif moved := transferred_bytes(op):
-                self.transfers.append(Transfer(bytes=moved, **self._work(op, count)))
-            elif launches(op) and not (op.outputs and all(value.on_host for value in op.outputs)):
-                self._add_kernel(op, count)
-
-    def _work(self, op: Op, count: int) -> dict[str, Any]:
-        place = {"where": self.module.where(op.source), "scope": op.scope, "phase": op.phase}
-        return {"name": op.instruction.name, "count": count, "region": op.region, **place}
-
-    def _note_open_loops(self, ops: list[Op]) -> None:
-        for op in ops:
-            if op.opcode == "while" and op.trips is None:
-                self.unknown.append(Unknown("loop", op.instruction.name, self.module.where(op.source)))
-
-    def _add_costliest_branch(self, op: Op, count: int) -> None:
-        """A step waits for its slowest device."""
-        branches = [_Tally(self.module, self.topology, self.hidden) for _ in op.blocks]
-        for branch, block in zip(branches, op.blocks, strict=True):
-            branch.add(block, count)
-            self.unknown += branch.unknown
-        costliest = max(branches, key=_Tally._weight)
-        self.kernels += costliest.kernels
-        self.collectives += costliest.collectives
-        self.transfers += costliest.transfers
-        self.notes += [*costliest.notes, "Each conditional is counted as its costliest branch."]
-
-    def _weight(self) -> tuple[float, float]:
-        products = sum(kernel.flops * kernel.count for kernel in self.kernels if kernel.kind != "other")
-        return products, sum(work.bytes * work.count for work in (*self.kernels, *self.collectives, *self.transfers))
-
-    def _add_kernel(self, op: Op, count: int) -> None:
-        work = attention_arithmetic(op) if op.opcode == "attention" else arithmetic(op)
-        if op.opcode == "attention":
-            self._note_open_loops(list(Block([], op.inner, []).walk()))
-        if work is None:
-            call = next(inner for inner in op.inner or [op] if inner.opcode == "custom-call")
-            self.unknown.append(Unknown("kernel", call.instruction.target, self.module.where(op.source)))
-            work = Arithmetic("other", 0, op.outputs[0].shape.dtype if op.outputs else "f32")
-        self.kernels.append(Kernel(bytes=round(hbm_bytes(op)), **work._asdict(), **self._work(op, count)))
-
-    def _add_collective(self, op: Op, count: int) -> None:
-        groups = self.topology.groups(op.instruction)
-        arrays = op.outputs if op.opcode == "all-gather" else op.inputs
-        if op.opcode in _KINDS:
-            arrays = arrays[:1]
-        if op.opcode == "ragged-all-to-all":
-            self.notes.append("A ragged all-to-all is counted with its whole buffer, which is an upper bound.")
-        if groups.size > 1:
-            self.collectives.append(
-                Collective(
-                    kind=_KINDS.get(op.opcode, op.opcode),
-                    bytes=sum(value.shape.bytes for value in arrays),
-                    dtype=max(arrays, key=lambda value: value.shape.bytes).shape.dtype,
-                    groups=groups,
-                    axes=self.topology.axes(op.instruction),
-                    overlap="async" if op.region or op in self.hidden else "blocking",
-                    **self._work(op, count),
-                )
-            )
+def _ledger(tally: Tally, memory: Memory, source: Source) -> Ledger:
+    parts = ("arguments", "outputs", "temporaries")
+    return Ledger(
+        source=source,
+        mesh=dict(tally.topology.mesh),
+        kernels=tuple(tally.kernels),
+        collectives=tuple(tally.collectives),
+        transfers=tuple(tally.transfers),
+        memory={part: sum(buffer.bytes for buffer in memory.peak if buffer.part == part) for part in parts},
+        host_bytes=memory.host_bytes,
+        scheduled=tally.module.scheduled,
+        unknown=tuple(dict.fromkeys(tally.unknown)),
+        notes=tuple(dict.fromkeys(tally.notes)),
+    )

@@ -6,12 +6,14 @@ import numpy as np
 
 from roofline.groups import Strided
 from sharding.hlo.devices import first_of_group
-from sharding.hlo.graph import COLLECTIVES, Block, Op, Value
+from sharding.hlo.graph import COLLECTIVES, Block, Op, Value, in_dataflow_order
 from sharding.hlo.liveness import EFFECTS, drop_dead_code
 from sharding.hlo.scalars import evaluate
+from sharding.hlo.shapes import Shape
 from sharding.hlo.topology import Topology
 
 _RESHAPES_AT_EQUAL_SIZE = frozenset({"broadcast", "reduce", "slice", "dynamic-slice", "concatenate", "pad"})
+_MOVING = frozenset({"all-gather", "all-to-all", "collective-permute", "collective-broadcast"})
 _NEVER_SHARED = EFFECTS | {"while", "conditional", "fusion", "rng", "opt-barrier", "custom-call", "done"}
 
 
@@ -21,6 +23,7 @@ def simplify(entry: Block, topology: Topology) -> None:
         _share_repeated_work(block, topology)
     drop_dead_code(entry)
     for block in blocks:
+        _send_the_narrower_type(block)
         _fold_all_reduces(block, topology)
         _fold_reduce_scatters(block, topology)
     drop_dead_code(entry)
@@ -67,6 +70,36 @@ def _identity(op: Op, topology: Topology) -> Hashable:
     elif op.opcode in COLLECTIVES:
         details = tuple(item for item in instruction.attributes.items() if item[0] != "channel_id")
     return op.opcode, details, instruction.shape.dtype, instruction.shape.dims, *op.inputs
+
+
+def _send_the_narrower_type(block: Block) -> None:
+    """A collective that only moves data trades places with a cast beside it, if nothing else uses either."""
+    moves = [op for op in block.ops if op.opcode in _MOVING and len(op.inputs) == len(op.outputs) == 1]
+    users, results = block.users() if moves else {}, set(block.outputs)
+    traded: set[Op] = set()
+
+    def only_user(value: Value) -> Op | None:
+        return users[value][0] if len(users.get(value, ())) == 1 and value not in results else None
+
+    for move in moves:
+        before, after = move.inputs[0].producer, only_user(move.outputs[0])
+        if after and _cast_ratio(after) < 1 and (only_user(after.outputs[0]) or after.outputs[0] not in users):
+            first, second, narrow = move, after, after.outputs[0].shape.dtype
+        elif before and before not in traded and _cast_ratio(before) > 1 and only_user(move.inputs[0]):
+            first, second, narrow = before, move, before.inputs[0].shape.dtype
+        else:
+            continue
+        dims = (first.inputs if first is move else second.outputs)[0].shape.dims
+        between = Value(Shape(narrow, dims), second)
+        second.inputs, second.outputs, first.inputs, first.outputs = first.inputs, [between], [between], second.outputs
+        first.outputs[0].producer = first
+        traded |= {first, second}
+    block.ops = in_dataflow_order(block.ops) if traded else block.ops
+
+
+def _cast_ratio(op: Op) -> float:
+    """The bytes of a cast's result over those of its operand; 1 for any other op."""
+    return op.outputs[0].shape.bytes / max(op.inputs[0].shape.bytes, 1) if op.opcode == "convert" else 1
 
 
 def _fold_all_reduces(block: Block, topology: Topology) -> None:

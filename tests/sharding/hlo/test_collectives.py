@@ -62,6 +62,21 @@ def test_the_gradient_of_a_gathered_weight_is_scattered_over_all_its_axes():
     assert moved == [("all-gather", ("a", "b"), 8192), ("reduce-scatter", ("a", "b"), 8192)]
 
 
+@pytest.mark.parametrize(
+    ("entry", "dtype"),
+    [
+        ("x = f32[8] parameter(0)\n g = f32[32] all-gather(x), {0}\n y = bf16[32] convert(g)", "bf16"),
+        ("x = bf16[8] parameter(0)\n w = f32[8] convert(x)\n g = f32[32] all-gather(w), {0}", "bf16"),
+        ("x = f32[8] parameter(0)\n g = f32[32] all-gather(x), {0}\n y = bf16[32] convert(g)\n {1}", "f32"),
+    ],
+    ids=["narrowed after", "widened before", "also needed wide"],
+)
+def test_a_gather_moves_the_narrower_type(entry, dtype):
+    text = entry.format("channel_id=1, dimensions={0}", "t = (f32[32], bf16[32]) tuple(g, y)")
+    (gather,) = ledger_of(text, header="num_partitions=4").collectives
+    assert (gather.dtype, gather.bytes) == (dtype, {"bf16": 64, "f32": 128}[dtype])
+
+
 def test_weights_hide_behind_matmuls_and_activations_do_not():
     mesh = mesh_of(fsdp=4, tp=2)
     lines = {}

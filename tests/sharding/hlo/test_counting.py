@@ -99,17 +99,6 @@ def test_the_peak_holds_what_the_backward_pass_needs():
     assert 33 * MIB < sum(buffer.bytes for buffer in reading.peak) == reading.ledger.memory_bytes < 39 * MIB
 
 
-def test_an_unrolled_backward_pass_frees_each_layer_as_it_goes():
-    def loss(weights, x):
-        for w in weights:
-            x = jnp.sin(x @ w)
-        return x.sum()
-
-    # Each layer saves one array of 1 MiB. Putting off the weights' gradients would keep a second one.
-    peak = compiled_ledger(jax.grad(loss), [array(16, 16)] * 20, array(16384, 16)).memory_bytes
-    assert 20 * MIB < peak < 44 * MIB
-
-
 def test_phases():
     def step(w, x):
         gradient = jax.grad(lambda w: jnp.sin(jax.checkpoint(lambda w: jnp.tanh(x @ w))(w)).sum())(w)

@@ -86,7 +86,8 @@ def test_a_tpus_convolutions_add_up_to_llama_8b(read):
 
 def test_ring_hops_run_beside_attention(read):
     hops = [each for each in read("spmd_llama3_8b_context_parallel_x4").ledger.collectives if "permute" in each.kind]
-    assert [(hop.count, hop.groups.size, hop.overlap) for hop in hops] == [(32, 4, "async")] * 11
+    assert [(hop.count, hop.groups.size) for hop in hops] == [(32, 4)] * 11
+    assert {hop.overlap for hop in hops[:-1]} == {"async"}  # the last one brings the gradients home
 
 
 def test_offloaded_activations_are_held_by_the_host(read):
