@@ -32,7 +32,7 @@ def _hours(value: float) -> str:
     return show_count(value) if value >= 999_500 else figure(value)
 
 
-_TOTALS: list[tuple[str, str, str, Show]] = [
+TOTALS: list[tuple[str, str, str, Show]] = [
     ("Time", "days", "days_with_failures", show_days),
     ("GPU-hours", "gpu_hours", "gpu_hours_with_failures", _hours),
     ("Cost", "cost_usd", "cost_with_failures_usd", _dollars),
@@ -40,7 +40,7 @@ _TOTALS: list[tuple[str, str, str, Show]] = [
 ]
 
 
-def _ranged(plan: Document, key: str, show: Show) -> str:
+def ranged(plan: Document, key: str, show: Show) -> str:
     if plan[key] is None:
         return "never ends" if plan[key.replace("_with_failures", "")] else "unknown"
     low, high = plan["ranges"].get(key, (0, 0))
@@ -79,12 +79,12 @@ def _work(plan: Document) -> Table:
     exact = "" if model["stand_in"] else f" with attention, of which 6ND counts {plan['flops_6nd']:.3g}"
     rows = {
         "Model": f"{model['name']}: {show_count(model['params'])} parameters{active}",
-        "Tokens": f"{_ranged(plan, 'tokens', show_count)}, in {plan['steps']:,} steps of {plan['batch']:,} sequences "
+        "Tokens": f"{ranged(plan, 'tokens', show_count)}, in {plan['steps']:,} steps of {plan['batch']:,} sequences "
         f"of {plan['seq_len']:,}",
         "FLOPs": f"{plan['total_flops']:.3g}{exact or ' by 6ND'}",
         "Cluster": f"{plan['gpus']:,} × {plan['cluster']['name']} at {figure(plan['peak_flops'] / 1e12)} TFLOP/s: "
         f"{_machines(plan)}",
-        "Power": plan["power_kw"] and _ranged(plan, "power_kw", _metric("W")),
+        "Power": plan["power_kw"] and ranged(plan, "power_kw", _metric("W")),
         "Layout": predicted and _breakable(predicted["layout_text"]),
         "Memory": predicted
         and f"{show_bytes(predicted['memory_bytes'])} of {show_bytes(predicted['capacity_bytes'])} usable: "
@@ -122,8 +122,8 @@ def _estimates(plan: Document) -> Table:
 def _totals(plan: Document) -> Table:
     columns = ["without failures", "with failures"][: 2 if plan["failures"] else 1]
     rows = [
-        [plain(name, "bold"), *(_ranged(plan, key, show) for key in (without, including)[: len(columns)])]
-        for name, without, including, show in _TOTALS
+        [plain(name, "bold"), *(ranged(plan, key, show) for key in (without, including)[: len(columns)])]
+        for name, without, including, show in TOTALS
         if plan[without] is not None
     ]
     return table("", ["(likely range)" if plan["ranges"]["days"][0] < plan["days"] else "", *columns], rows)
@@ -193,7 +193,7 @@ def _side_by_side(plan: Document) -> dict[str, str]:
     low, high = plan["ranges"]["days"]
     totals = {
         f"{name} with failures" if plan["failures"] else name: "never ends" if plan[key] is None else show(plan[key])
-        for name, without, key, show in _TOTALS
+        for name, without, key, show in TOTALS
         if plan[without] is not None
     }
     return {
