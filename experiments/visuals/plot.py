@@ -137,7 +137,7 @@ def _curves(axes: Axes, chart: Curves) -> list[Key]:
         axes.plot(xs, ys, **line)
         if series.marker and series.points:
             faces = ["white" if point.hollow else series.color for point in series.points]
-            size, alpha = (16, 0.65) if len(xs) > 30 else (32, 1)
+            size, alpha = (16, 0.65) if len(xs) > 30 else (32 if len(xs) > 1 else 64, 1)
             axes.scatter(
                 xs, ys, size, faces, marker=SHAPES[series.marker], edgecolors=series.color, alpha=alpha, zorder=3
             )

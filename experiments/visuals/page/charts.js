@@ -71,11 +71,16 @@ function drawBars(block, card, explorer) {
     const pitch = (block.stacked ? 25 : 13 * block.fills.length + 10) + (width < NARROW ? 5 : 0) + (rows.length < 4 ? 14 : 0);
     const labels = rows.map((row) => (row === chosen ? "▸ " : "") + block.labels[row]);
     const totals = rows.map((row) => block.totals[row] ?? "");
-    const cut = ({ max }) => (block.cut_at && max > block.cut_at ? block.cut_at : null);
+    const negative = block.fills.some(({ values }) => rows.some((row) => values[row] < 0));
+    const range = {
+      min: ({ min }) => (negative ? min : 0),
+      max: ({ max }) => (block.cut_at && max > block.cut_at ? block.cut_at : null),
+      splitNumber: width < NARROW ? 3 : 5,
+    };
     return {
       height: rows.length * pitch + 58,
       grid: GRID,
-      xAxis: valueAxis(`${block.quantity} (${block.unit})`, { max: cut, splitNumber: width < NARROW ? 3 : 5 }, { showMaxLabel: false }),
+      xAxis: valueAxis(`${block.quantity} (${block.unit})`, range, { showMinLabel: !negative, showMaxLabel: false }),
       yAxis: [rowAxis(labels, width), rowAxis(totals, width, { position: "right" })],
       series: [...block.fills.map((fill) => barSeries(block, fill, rows)), limitSeries(block, rows, pitch)],
     };
@@ -120,7 +125,7 @@ function curveAxis(axis, nameGap) {
   if (!axis.log) return valueAxis(axis.label, range, { showMinLabel: !axis.low, showMaxLabel: false });
   const customValues = axis.ticks.map(Math.log10);
   const labels = { customValues, formatter: (value) => tick(10 ** value), showMinLabel: true, showMaxLabel: true };
-  return valueAxis(axis.label, { ...range, axisTick: { show: false, customValues } }, labels);
+  return valueAxis(axis.label, { ...range, axisTick: { show: false, customValues }, splitLine: { lineStyle: GRID_LINE.lineStyle } }, labels);
 }
 
 function lineSeries(series, width) {
@@ -143,7 +148,7 @@ function markerSeries(series, explorer) {
     value: point.at,
     tip: point.tip,
     layout: point.layout,
-    symbolSize: isChosen(point) ? 15 : points.length > 100 ? 6 : 8,
+    symbolSize: isChosen(point) ? 15 : points.length > 100 ? 6 : series.points.length > 1 ? 8 : 13,
     itemStyle: {
       color: point.hollow ? "#fff" : series.color,
       borderColor: isChosen(point) ? INK : series.color,

@@ -58,7 +58,7 @@ async function unpackDetails() {
 function followChoice(explorer, details) {
   const [section, link] = [document.getElementById("detail"), document.getElementById("chosen")];
   let drawn = null;
-  explorer.watch(() => {
+  function draw() {
     if (drawn === explorer.chosen) return;
     const { name, stats, blocks } = details[explorer.chosen];
     const grid = element("div", { class: "blocks" });
@@ -67,7 +67,9 @@ function followChoice(explorer, details) {
     link.textContent = `↓ ${name}`;
     link.hidden = drawn === null || section.getBoundingClientRect().top < innerHeight;
     drawn = explorer.chosen;
-  });
+  }
+  draw();
+  explorer.watch(draw);
   new IntersectionObserver(([{ isIntersecting }]) => (link.hidden ||= isIntersecting)).observe(section);
 }
 

@@ -49,7 +49,7 @@ def _stats(crossovers: Sequence[Json]) -> list[Stat]:
         Stat(
             f"{CROSSOVERS[each['quantity']][0]}: {each['strategy']}, {each['placement']}",
             f"{whole(each['model'])} {CROSSOVERS[each['quantity']][1]}",
-            f"the book's MLP: {whole(each['compiled'])}",
+            f"for this model; the book's MLP: {whole(each['compiled'])}",
         )
         for each in crossovers
         if each["model"]
@@ -96,7 +96,7 @@ def _differences(comparisons: Sequence[Json]) -> Bars:
     largest = sorted(shares, key=lambda name: -max(map(abs, shares[name])))
     named = [Fill(name, color, shares[name]) for name, color in zip(largest, palette.PARTS, strict=False)]
     ratios = [term["compiled"] / term["book"] for _, term in terms]
-    rest = [ratio - 1 - sum(fill.values[at] for fill in named) for at, ratio in enumerate(ratios)]
+    rest = [round(ratio - 1 - sum(fill.values[at] for fill in named), 6) for at, ratio in enumerate(ratios)]
     return Bars(
         title=f"From the book to {comparisons[0]['program']}",
         caption="The compiled counts of one layer, as multiples of the book's, with what makes up the difference.",

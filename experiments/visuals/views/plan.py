@@ -16,8 +16,7 @@ from experiments.visuals.views.costs import memory_split, time_split
 from experiments.visuals.views.detail import detail
 from experiments.visuals.views.run_charts import calendar, intervals, scaling
 from experiments.visuals.views.words import Json, gpus_text, percent
-from roofline.planning.text import _TOTALS as TOTALS
-from roofline.planning.text import _ranged as ranged
+from roofline.planning.text import TOTALS, ranged
 from roofline.units import show_count
 
 

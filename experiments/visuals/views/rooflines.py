@@ -31,7 +31,8 @@ def layouts_roofline(reports: Sequence[Json], labels: Sequence[str], ceilings: J
         dots.append(Series(f"{name}, {show_bytes(rate)}/s", color, points[name], marker=marker))
     return Curves(
         title="Roofline",
-        caption="A layout has a point for each kind of traffic, under the ceiling of its colour. Recomputed FLOPs count. Hollow: does not fit.",
+        caption="A layout has a point for each kind of traffic, under the ceiling of its colour. "
+        "Recomputed FLOPs count. Hollow: does not fit.",
         x=x_axis,
         y=y_axis,
         series=[_peak(peak, max(rates.values()), x_axis), *roofs, *dots],
