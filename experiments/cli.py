@@ -3,15 +3,17 @@
 A command's module has a docstring, which is its help, `define(flags)` and `run(options) -> Result`.
 """
 
+import errno
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from roofline.errors import InputError, unknown
 
-BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+BAD_INPUT, OUR_FAULT, INTERRUPTED, PIPE_CLOSED = 2, 70, 130, 141
 
 
 class Command(NamedTuple):
@@ -35,7 +37,7 @@ Usage: meshlens COMMAND [--flag=value ...]
 
 {commands}
 
-Start with `meshlens sweep`. `meshlens COMMAND --help` lists a command's flags, and --version gives the version."""
+Start with `meshlens sweep`. See also `meshlens COMMAND --help` and `meshlens --version`."""
 
 
 def main(command: str | None = None) -> NoReturn:
@@ -57,9 +59,21 @@ def run(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print("\nmeshlens: interrupted.", file=sys.stderr)
         return INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+    except Exception as error:
+        return _failed(error)
+
+
+def _failed(error: Exception) -> int:
+    """Never Python's own status of 1, which `diff` keeps for a regression."""
+    if not isinstance(error, OSError) or error.errno not in (errno.EPIPE, errno.ENOSPC):
+        traceback.print_exception(error)
+        print("meshlens: this is a bug. Please report it, with the command and the lines above.", file=sys.stderr)
+        return OUR_FAULT
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+    if error.errno == errno.EPIPE:
         return PIPE_CLOSED
+    print("meshlens: The disk is full. Free some space, or write somewhere else.", file=sys.stderr)
+    return BAD_INPUT
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -114,6 +114,9 @@ def _parts(report: Report, top: int | None) -> Iterator[RenderableType]:
 
 def _file_parts(path: str, report: Report, top: int | None) -> Iterator[RenderableType]:
     yield Prose(path, "bold")
+    if report.gpus > 1 and "axis0" in report.ledger.mesh:
+        example = ",".join(f"NAME={size}" for size in report.ledger.mesh.values())
+        yield Prose(f"The file does not name its mesh axes. You can, with --mesh={example}.", "dim")
     yield ""
     yield from _parts(report, top)
 
@@ -123,7 +126,7 @@ def _layout_parts(row: Row, top: int | None, xla_cost: list[dict[str, Any]]) -> 
     if row.compile_error:
         yield Prose(f"The compile failed, so these are the formulas' counts. {row.compile_error}", "yellow")
     yield ""
-    yield from _parts(row.report, top)
+    yield from _parts(row.explained, top)
     if xla_cost:
         show = {"flops": show_flops, "bytes": show_bytes}
         lines = [

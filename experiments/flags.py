@@ -98,7 +98,7 @@ class Flags:
     def help(self, about: str) -> str:
         arguments = [name.upper() if required else f"[{name.upper()}]" for name, required in self._arguments.items()]
         arguments += [f"[{self._rest.upper()} ...]"] if self._rest else []
-        lines = [" ".join(["Usage: meshlens", self._command, *arguments, "[--flag=value ...]"]), "", about.strip()]
+        lines = [" ".join(["Usage: meshlens", self._command, *arguments, "[--flag=value ...]"]), "", _filled(about)]
         indent = " " * _HELP_INDENT
         for flag, text in self._help:
             if not text:
@@ -151,6 +151,12 @@ class Flags:
             if (path := os.path.realpath(values[name])) in taken:
                 raise InputError(f"--{name} would overwrite {values[name]}, which this run also uses. Name another.")
             taken.add(path)
+
+
+def _filled(text: str) -> str:
+    """Paragraphs are wrapped anew, but not those with indented lines, which are examples."""
+    paragraphs = text.strip().split("\n\n")
+    return "\n\n".join(each if "\n " in each else textwrap.fill(each, _HELP_WIDTH) for each in paragraphs)
 
 
 def _parse_choice(choices: Sequence[str], text: str, name: str) -> str:

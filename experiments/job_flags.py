@@ -108,8 +108,10 @@ def _sequences(tokens: int, seq_len: int, multiple: int) -> int:
     """People say 16M for 2,048 sequences of 8,192, so a count that is not exact takes the roundest one near it."""
     if tokens < seq_len:
         raise InputError(f"--batch_tokens={tokens} is less than one sequence of {seq_len:,}. Did you mean --batch?")
+    if tokens > MAX_BATCH * seq_len:
+        raise InputError(f"--batch_tokens is past the limit of {MAX_BATCH:,} sequences. It is for one step, not a run.")
     exact = tokens / seq_len
-    if tokens % seq_len == 0 or exact > MAX_BATCH:
+    if tokens % seq_len == 0:
         return tokens // seq_len
     near = range(math.floor(0.95 * exact) or 1, math.ceil(1.05 * exact) + 1)
     near = range(max(near.start, round(exact) - 2**14), min(near.stop, round(exact) + 2**14))

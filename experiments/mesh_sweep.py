@@ -30,7 +30,7 @@ from roofline.search import Space
 from roofline.validity import check_gpus
 
 GPUS = 64
-TOP = {"table": 10, "json": 25, "csv": 25, "html": 500}
+TOP = {"table": 10, "json": 20, "csv": 20, "html": 500}
 MAX_POINTS = 256
 
 
@@ -97,20 +97,20 @@ def _search(question: Question, space: Space, options: Options) -> Sweep:
 
 def _scaling(questions: list[Question], space: Space, options: Options) -> Result:
     options.refuse(["top", "trace"], "is for one sweep, and a list gives several")
-    points = []
+    lists = vars(options) | {"batch": options.batch or options.batch_tokens}
+    points, varied = [], [key for key in ("cluster", "gpus", "batch", "seq_len") if len(lists[key] or ()) > 1]
     with progress("Searching", len(questions)) as finished:
         for question in questions:
             try:
                 points.append(Point(question, _search(question, space, options)))
             except InputError as error:
                 points.append(Point(question, None, str(error)))
-            finished(points[-1].text(list(points[-1].place)))
+            finished(points[-1].text(varied))
     if not any(point.sweep for point in points):
         raise InputError(points[0].error)
     compile_rows, count = partial(confirm, options), options.compile or 0
     points = [replace(point, sweep=point.sweep and point.sweep.compiled(compile_rows, count)) for point in points]
-    lists = vars(options) | {"batch": options.batch or options.batch_tokens}
-    scaling = Scaling(points, [key for key in points[0].place if len(lists[key] or ()) > 1])
+    scaling = Scaling(points, varied)
     return Result(document=scaling.document, parts=scaling.parts(), rows=scaling.csv_rows())
 
 

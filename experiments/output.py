@@ -52,7 +52,7 @@ def deliver(command: str, result: Result, options: Options) -> None:
     """The files are written even when the reader of stdout has gone, and stdout even when a file fails."""
     try:
         if options.format == "json":
-            print(json.dumps(result.json, indent=1, allow_nan=False))
+            print(_json_text(result.json))
         elif options.format == "csv":
             _write_csv(list(result.rows), result.columns)
         else:
@@ -81,6 +81,8 @@ def save(path: Path, content: str | bytes) -> None:
 
 def strict(value: Any) -> Any:
     """The value in JSON's own types. What is not a finite number is unknown, so it becomes null."""
+    if type(value) in (str, int, bool):
+        return value
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -88,6 +90,21 @@ def strict(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return strict(value.tolist())
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _json_text(value: Any, indent: str = "") -> str:
+    """One record a line. That is easier to read and to compare than one number a line, and far quicker to write."""
+    inner = indent + "  "
+    if _is_records(value):
+        return "[\n" + ",\n".join(inner + _json_text(item, inner) for item in value) + f"\n{indent}]"
+    if isinstance(value, dict) and (not indent or any(map(_is_records, value.values()))):
+        members = (f"{inner}{json.dumps(str(key))}: {_json_text(item, inner)}" for key, item in value.items())
+        return "{\n" + ",\n".join(members) + f"\n{indent}}}"
+    return json.dumps(value, allow_nan=False)
+
+
+def _is_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _write_csv(rows: list[dict[str, Any]], first: Sequence[str]) -> None:

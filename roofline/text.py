@@ -171,21 +171,18 @@ def collectives_table(report: Report, limit: int) -> Table:
 
 
 def kernels_table(report: Report, limit: int) -> Table:
-    rows = [
-        [
-            " ".join(
-                filter(None, [re.sub(r"\[keep=.*?]", "", row["name"]), "" if report.job else _place(row["where"])])
-            ),
-            row["phase"],
-            "×".join(map(str, row["shape"][row["shape"][0] == 1 :])) if row["shape"] else "",
-            _runs(row["count"]),
-            show_seconds(row["time_s"]),
-            f"{row['time_s'] / report.step_time_s:.0%}",
-            row["bound"],
-        ]
-        for row in report.kernels()[:limit]
-    ]
-    return table("Costliest kernels", ["kernel", "<phase", ">shape", ">runs", ">time", ">share", ">bound"], rows)
+    """Kernels that differ only in the number at the end of their names share a row."""
+
+    def alike(row: Row) -> tuple[str, ...]:
+        name = re.sub(r"\[keep=.*?]|(\.\d+)+$", "", row["name"])
+        shape = "×".join(map(str, row["shape"][row["shape"][0] == 1 :])) if row["shape"] else ""
+        return " ".join(filter(None, [name, "" if report.job else _place(row["where"])])), _PHASES[row["phase"]], shape
+
+    lines = []
+    for key, rows in list(_grouped(report.kernels(), alike).items())[:limit]:
+        runs, time_s = (sum(row[total] for row in rows) for total in ("count", "time_s"))
+        lines.append([*key, _runs(runs), show_seconds(time_s), f"{time_s / report.step_time_s:.0%}", rows[0]["bound"]])
+    return table("Costliest kernels", ["kernel", "<phase", ">shape", ">runs", ">time", ">share", "<bound"], lines)
 
 
 def report_parts(report: Report, *, collectives: int = 20, kernels: int = 10) -> Iterator[RenderableType]:

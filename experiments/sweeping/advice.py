@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from experiments.sweeping.question import Row
-from experiments.sweeping.ranking import TOO_CLOSE, Sweep, landmark
+from experiments.sweeping.ranking import TOO_CLOSE, Sweep, kind, landmark
 from roofline.report import Report
 from roofline.text import counted, regime
 from roofline.units import show_bytes, show_count, show_seconds
@@ -33,7 +33,7 @@ def _forecast(best: Row) -> str:
 
 
 def losses_s(report: Report) -> dict[str, float]:
-    """A step's seconds by cause, as the ends of the sentence `It spends ... on`."""
+    """A step's seconds by cause, in words that fit a sentence."""
     times, kernels = report.price.breakdown, zip(report.ledger.kernels, report.price.kernel_s, strict=True)
     again_s = sum(kernel.count * seconds for kernel, seconds in kernels if kernel.phase == "recompute")
     return {
@@ -67,7 +67,7 @@ def _against(sweep: Sweep, best: Row) -> str:
     rivals = [row for row in plain if row.layout.tp == 1] + sorted(within_node, key=lambda row: row.layout.tp)[-1:]
     rivals += [row for row in plain if row.figures.fits and row.report.bound == "communication"][:1]
     rivals = behind[:NAMED] if sweep.written else rivals or behind[:1]
-    return " ".join(dict.fromkeys(_handicap(sweep, row, best) for row in rivals))
+    return " ".join(dict.fromkeys(filter(None, (_handicap(sweep, row, best) for row in rivals))))
 
 
 def _name(sweep: Sweep, row: Row) -> str:
@@ -77,8 +77,8 @@ def _name(sweep: Sweep, row: Row) -> str:
 
 
 def _handicap(sweep: Sweep, row: Row, best: Row) -> str:
-    kind = landmark(row.layout) or ""
-    name = f"P{kind[1:]}" if kind.startswith("pure") and not sweep.written else _name(sweep, row)
+    known_as = landmark(row.layout) or ""
+    name = f"P{known_as[1:]}" if known_as.startswith("pure") and not sweep.written else _name(sweep, row)
     if not row.figures.fits:
         return f"{name} does not fit, by {show_bytes(row.report.missing_bytes)}."
     if best.ledger and not row.ledger:  # like with like
@@ -86,7 +86,11 @@ def _handicap(sweep: Sweep, row: Row, best: Row) -> str:
     ours, theirs = losses_s(best.report), losses_s(row.report)
     cause = max(theirs, key=lambda each: theirs[each] - ours.get(each, 0))
     bound = "is communication-bound and " if row.report.bound == "communication" != best.report.bound else ""
-    return f"{name} {bound}spends {show_seconds(theirs[cause] - ours.get(cause, 0))} more on {cause}."
+    ratio, more = sum(theirs.values()) / sum(ours.values()), show_seconds(theirs[cause] - ours.get(cause, 0))
+    if ratio <= 1 + NOTABLY:
+        return ""
+    slower = f"takes {ratio - 1:.0%} longer" if ratio < 2 else f"takes {ratio:.1f} times as long"
+    return f"{name} {bound}{slower}, with {more} more in {cause}."
 
 
 def _too_close(sweep: Sweep, best: Row) -> str:
@@ -96,7 +100,7 @@ def _too_close(sweep: Sweep, best: Row) -> str:
     named = _listed([*others[:NAMED], *([f"{len(others) - NAMED} more"] if others[NAMED:] else [])], "; ")
     if sweep.question.ideal:
         return f"Too close to call: on ideal hardware it ties with {named}."
-    simplest = min([best, *sweep.too_close], key=lambda row: sum(size > 1 for size in row.layout.mesh.values()))
+    simplest = min([best, *sweep.too_close], key=lambda row: len(kind(row.layout)))
     advice = "" if simplest is best else f", or take the simplest, {_name(sweep, simplest)}"
     return (
         f"Too close to call: {named} {'are' if others[1:] else 'is'} within {TOO_CLOSE:.0%} of it, a gap that the "
@@ -105,7 +109,7 @@ def _too_close(sweep: Sweep, best: Row) -> str:
 
 
 def _caveats(sweep: Sweep, best: Row) -> Iterator[str]:
-    layout, report = best.layout, best.report
+    layout, report = best.layout, best.explained
     if best is not sweep.rows[0]:
         yield _not_first(sweep, best)
     elif best.compile_error:
@@ -115,7 +119,7 @@ def _caveats(sweep: Sweep, best: Row) -> Iterator[str]:
     if layout.pp > 1 and layout.schedule != "gpipe" and sweep.question.stack == "jax":
         yield (
             f"{layout.schedule} is not one SPMD program, so it needs a pipeline runtime. "
-            "For what plain jit can run, add --only=schedule=gpipe."
+            f"For what plain jit can run, use {'' if sweep.written else '--only='}schedule=gpipe."
         )
     if report.memory_bytes > TIGHT * report.capacity_bytes and not sweep.question.memory_margin:
         spare = show_bytes(report.capacity_bytes - report.memory_bytes)

@@ -43,11 +43,11 @@ def question_document(question: Question) -> dict[str, Any]:
 
 def row_document(row: Row) -> dict[str, Any]:
     extras = {"compile_error": row.compile_error, "formula_step_time_s": row.choice.step_time_s}
-    return {"name": str(row.layout), "label": row.label} | row.report.to_dict() | extras
+    return {"name": str(row.layout), "label": row.label} | row.explained.to_dict() | extras
 
 
 def choice_document(choice: Choice) -> dict[str, Any]:
-    names = {"name": str(choice.layout), "label": label(choice.layout), "layout": choice.layout.to_dict()}
+    names = {"name": str(choice.layout), "label": label(choice.layout)}
     return names | {"step_time_s": choice.step_time_s, "memory_bytes": round(choice.memory_bytes), "fits": choice.fits}
 
 
@@ -55,6 +55,7 @@ def sweep_document(sweep: Sweep, shown: dict[int, Row]) -> dict[str, Any]:
     best = sweep.recommended
     return question_document(sweep.question) | {
         "searched": sweep.searched,
+        "exhaustive": sweep.exhaustive,
         "recommendation": recommendation(sweep),
         "recommended": best and str(best.layout),
         "too_close": [str(row.layout) for row in sweep.too_close],
@@ -62,13 +63,13 @@ def sweep_document(sweep: Sweep, shown: dict[int, Row]) -> dict[str, Any]:
         "reports": [
             {"rank": rank, "landmark": landmark(row.layout)} | row_document(row) for rank, row in shown.items()
         ],
-        "frontier": [choice_document(choice) for choice in sweep.frontier],
+        "frontier": [choice_document(choice) | {"layout": choice.layout.to_dict()} for choice in sweep.frontier],
         "meshes": [choice_document(row.figures) for row in sweep.rows],
     }
 
 
 def csv_row(row: Row) -> dict[str, Any]:
-    question, report, settings = row.question, row.report, row.layout.to_dict()
+    question, report, settings = row.question, row.explained, row.layout.to_dict()
     low_s, high_s = report.step_time_range_s
     return (
         {"model": question.job.model.name, "cluster": question.cluster.name, "gpus": question.gpus}

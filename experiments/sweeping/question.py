@@ -73,7 +73,12 @@ class Row:
 
     @cached_property
     def report(self) -> Report:
-        return with_findings(self.question.report(self.layout, self.ledger))
+        return self.question.report(self.layout, self.ledger)
+
+    @cached_property
+    def explained(self) -> Report:
+        """With its findings, which take as long again."""
+        return with_findings(self.report)
 
     @property
     def figures(self) -> Choice:

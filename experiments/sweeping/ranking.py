@@ -10,6 +10,7 @@ from roofline.layout import Layout
 from roofline.search import Choice, Space, fewest_gpus
 from roofline.stack import FITTED
 
+Kind = tuple[str, ...]
 Confirm = Callable[[Sequence[Row]], list[Row]]  # compiles rows, and returns them in their order
 
 LEADERS = 6  # compiled when the user gives no number
@@ -17,6 +18,11 @@ CHALLENGERS, CHALLENGES = 2, 2  # then so many formula rows that may overtake th
 WORTH_A_COMPILE = 0.01  # the lead that such a row has to promise
 FEW_MORE = 10  # a list that is only so much longer than was asked for is shown whole
 TOO_CLOSE = FITTED["error"]["ranking"]
+
+
+def kind(layout: Layout) -> Kind:
+    """The axes that a layout uses. Layouts of one kind compile to much the same program."""
+    return tuple(axis for axis, size in layout.mesh.items() if size > 1)
 
 
 def landmark(layout: Layout) -> str | None:
@@ -35,13 +41,14 @@ class Sweep:
     searched: int
     frontier: list[Choice]
     space: Space
+    exhaustive: bool = True  # a huge space is searched in full only for its leading meshes
     written: bool = False  # the rows are the user's own layouts
 
     @classmethod
     def over(cls, question: Question, space: Space) -> "Sweep":
         found = question.search(space)
         rows = [Row(question, choice, space) for choice in found.best]
-        return cls(question, rows, found.searched, found.frontier, space)
+        return cls(question, rows, found.searched, found.frontier, space, found.exhaustive)
 
     @classmethod
     def of(cls, question: Question, layouts: Sequence[str]) -> "Sweep":
@@ -77,12 +84,14 @@ class Sweep:
         return rows + [row for row in slowest if row.report.bound == "communication"][:1]
 
     def shown(self, top: int, *, exactly: bool = False) -> dict[int, Row]:
-        """By rank: the best `top` and, unless `exactly` those, the compiled rows and the landmarks."""
+        """By rank: the best `top`, the recommended row and, unless `exactly` those, compiled rows and landmarks."""
         ranked = dict(enumerate(self.rows, 1))
         if not exactly and (self.written or len(ranked) <= top + FEW_MORE):
             return ranked
         others = set() if exactly else {*map(id, self._landmarks), *(id(row) for row in self.rows if row.tried)}
-        return {rank: row for rank, row in ranked.items() if rank <= top or id(row) in others}
+        return {
+            rank: row for rank, row in ranked.items() if rank <= top or id(row) in others or row is self.recommended
+        }
 
     @cached_property
     def _confirmed(self) -> list[Row]:
@@ -91,17 +100,26 @@ class Sweep:
     @cached_property
     def drift(self) -> float:
         """A compiled step's time over its formula's. Much of a formula row's lead can be just this."""
-        return median([row.figures.step_time_s / row.choice.step_time_s for row in self._confirmed] or [1])
+        return _drift(self._confirmed)
+
+    @cached_property
+    def _drift_by_kind(self) -> dict[Kind, float]:
+        kinds = {kind(row.layout) for row in self._confirmed}
+        return {each: _drift([row for row in self._confirmed if kind(row.layout) == each]) for each in kinds}
 
     @property
     def challengers(self) -> list[Row]:
-        """Formula rows that would still beat every compiled row if they drifted as those did."""
+        """The best formula row of each kind that may beat every compiled row. A kind not yet compiled may not drift."""
         to_beat_s = self._confirmed[0].figures.step_time_s * (1 - WORTH_A_COMPILE) if self._confirmed else 0
-        return [row for row in self.rows if not row.tried and row.figures.fits and self.expected_s(row) < to_beat_s]
+        ahead: dict[Kind, Row] = {}
+        for row in (row for row in self.rows if row.figures.fits and not row.tried):
+            if row.figures.step_time_s * self._drift_by_kind.get(kind(row.layout), 1) < to_beat_s:
+                ahead.setdefault(kind(row.layout), row)
+        return list(ahead.values())
 
     def expected_s(self, row: Row) -> float:
         """A step time that compares fairly with those of the compiled rows."""
-        return row.figures.step_time_s * (1 if row.ledger else self.drift)
+        return row.figures.step_time_s * (1 if row.ledger else self._drift_by_kind.get(kind(row.layout), self.drift))
 
     @cached_property
     def recommended(self) -> Row | None:
@@ -128,6 +146,10 @@ class Sweep:
         question, at_least = self.question, self.question.gpus + (not self.written)
         job, cluster, margin = question.job, question.cluster, question.memory_margin
         return fewest_gpus(job, cluster, at_least, stack=question.stack, space=self.space, memory_margin=margin)
+
+
+def _drift(rows: Sequence[Row]) -> float:
+    return median([row.figures.step_time_s / row.choice.step_time_s for row in rows] or [1])
 
 
 def _score(row: Row) -> tuple[bool, float]:

@@ -148,5 +148,6 @@ def _point_document(point: Point) -> dict[str, Any]:
     if row := point.row:
         report = row.report
         document |= choice_document(row.figures) | {"source": report.ledger.source, "mfu": report.mfu}
+        document["layout"] = row.layout.to_dict()
         document |= {"tokens_per_s": report.tokens_per_s, "bound": report.bound, "bound_axis": report.bound_axis}
     return document

@@ -108,6 +108,8 @@ def _legend(sweep: Sweep, shown: dict[int, Row]) -> Iterator[RenderableType]:
     }
     yield ""
     yield Prose(f"Priced {counted(sweep.searched, 'layout')} {among}{hidden}.", "dim")
+    if not sweep.exhaustive:
+        yield Prose("The space is huge, so only the leading meshes were searched in full. --only narrows it.", "dim")
     yield Prose(", ".join(key for key in keys if keys[key]) + ".", "dim")
     for row in shown.values():
         if row.compile_error:

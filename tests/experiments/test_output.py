@@ -1,0 +1,66 @@
+import csv
+import io
+import json
+import math
+from contextlib import redirect_stdout
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.console import Console
+
+from experiments.output import Result, deliver
+from roofline.text import Prose, plain
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+)
+
+
+def written(form, **result):
+    with redirect_stdout(io.StringIO()) as text:
+        deliver("sweep", Result(**{"document": {}, "parts": [], "rows": []} | result), SimpleNamespace(format=form))
+    return text.getvalue()
+
+
+@given(st.dictionaries(st.text(max_size=3), VALUES, max_size=3))
+def test_json_reads_back_as_it_was(document):
+    assert json.loads(written("json", document=document)) == document
+
+
+def test_json_has_null_for_what_is_not_a_number():
+    document = {"rows": [{"watts": math.nan, "days": (np.inf, np.int64(3), np.float32(0.5), np.True_)}]}
+    assert json.loads(written("json", document=document)) == {"rows": [{"watts": None, "days": [None, 3, 0.5, True]}]}
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1+2", "@SUM(A1)", " =1", "\t=1", "\r=1", ["=a", "b"]])
+def test_a_cell_is_never_a_formula(name):
+    [row] = csv.DictReader(io.StringIO(written("csv", rows=[{"name": name, "error": -0.25}])))
+    assert row["name"][0] in "'\ufffd" and row["error"] == "-0.25"
+
+
+def test_csv_has_the_columns_of_every_row_and_a_header_with_none():
+    assert written("csv", rows=[{"a": True}, {"b": 'x,"y"', "a": math.nan}]) == 'a,b\ntrue,\n,"x,""y"""\n'
+    assert written("csv", columns=("kind", "axes")) == "kind,axes\n"
+
+
+def test_colour_only_where_it_is_wanted(monkeypatch):
+    parts = [plain("winner", "bold green")]
+    for name in ("NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+    assert written("table", parts=parts) == "winner\n"
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert "\x1b[" in written("table", parts=parts)
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert written("table", parts=parts) == "winner\n"
+
+
+def test_prose_keeps_figures_and_settings_whole():
+    console = Console(file=io.StringIO(), width=24)
+    console.print(Prose("It needs all of 77.4 GB with fsdp=128,microbatch=1,remat=full", bullet="- "))
+    lines = ["- It needs all of", "  77.4 GB with fsdp=128,", "  microbatch=1,", "  remat=full"]
+    assert console.file.getvalue().splitlines() == lines
