@@ -71,7 +71,16 @@ def _with_tp_that_divides(mesh: Layout, job: Job) -> Layout | None:
     if mesh.tp == 1:
         return mesh
     degrees = (mesh.tp >> halvings for halvings in range(mesh.tp.bit_length() - 1))
-    return next((replace(mesh, tp=tp) for tp in degrees if valid(job, Layout(tp=tp, sp=True))), None)
+    return next((replace(mesh, tp=tp) for tp in degrees if _splits_evenly(job, tp)), None)
+
+
+def _splits_evenly(job: Job, tp: int) -> bool:
+    return not job.model.kv_heads % tp and bool(valid(job, _as_in_the_book(Layout(tp=tp), job)))
+
+
+def _as_in_the_book(mesh: Layout, job: Job) -> Layout:
+    """With sequence parallelism, weights gathered for each use, and experts split like any MLP."""
+    return replace(Layout.of(mesh.mesh_text()), etp=mesh.tp if job.model.experts else 1)
 
 
 def _batches(meshes: list[Layout]) -> Iterator[tuple[Layout, int]]:
@@ -92,7 +101,7 @@ def _compile_model(
     """As in the book, a step is one microbatch."""
     cases = {}
     for mesh, scale in _batches(meshes):
-        layout = replace(Layout.of(mesh.mesh_text()), microbatch=scale * mesh.tp, remat=remat)
+        layout = replace(_as_in_the_book(mesh, job), microbatch=scale * mesh.tp, remat=remat)
         cases[layout] = mesh, replace(job, batch=scale * mesh.gpus)
     compiled: _Compiled = {}
     failures = {}

@@ -5,14 +5,14 @@ from dataclasses import replace
 from roofline import book
 from roofline.cluster import Cluster
 from roofline.layout import Layout
-from roofline.pricing.step import PhaseTimes
+from roofline.pricing import Price
 from roofline.report import build_report
 from sharding.book.terms import Layer
 
 
 def critical_batch(small: Layer, large: Layer, cluster: Cluster) -> float:
     """In the backward pass the weights' traffic is fixed and the kernels grow with the tokens: where the lines meet."""
-    first, second = (_times(layer, cluster, "backward", tp=False) for layer in (small, large))
+    first, second = (_price(layer, cluster, tp=False).phases["backward"] for layer in (small, large))
     share = (first.network_s - first.kernels_s) / (
         second.kernels_s - first.kernels_s - (second.network_s - first.network_s)
     )
@@ -21,25 +21,34 @@ def critical_batch(small: Layer, large: Layer, cluster: Cluster) -> float:
 
 def largest_tp(layer: Layer, cluster: Cluster) -> float:
     """In the forward pass the kernels shrink with the degree of TP and the traffic does not."""
-    times = _times(layer, cluster, "forward", tp=True)
-    return float(layer.layout.tp * times.kernels_s / times.network_s)
+    price = _price(layer, cluster, tp=True)
+    # A matmul too narrow to be compute-bound at this degree would be so at the crossover, so its arithmetic counts.
+    kernels_s = sum(
+        kernel.count * (times.total_s if kernel.kind == "other" else times.compute_s)
+        for kernel, times in zip(price.ledger.kernels, price.rooflines, strict=True)
+        if kernel.phase == "forward"
+    )
+    return float(layer.layout.tp * kernels_s / price.phases["forward"].network_s)
 
 
-def _times(layer: Layer, cluster: Cluster, phase: str, *, tp: bool) -> PhaseTimes:
+def _price(layer: Layer, cluster: Cluster, *, tp: bool) -> Price:
+    """With the traffic of TP alone, or all the rest."""
     collectives = tuple(each for each in layer.ledger.collectives if (each.axes == ("tp",)) == tp)
-    return build_report(replace(layer.ledger, collectives=collectives), cluster, ideal=True).price.phases[phase]
+    return build_report(replace(layer.ledger, collectives=collectives), cluster, ideal=True).price
 
 
 def by_the_book(layout: Layout, cluster: Cluster) -> tuple[float, float, str]:
     """The book's rule of thumb, its formula for exactly these GPUs, and a word on where the two part."""
     nodes = layout.gpus // cluster.domain
     across, pair = nodes > 1, nodes == 2 and cluster.domain > 1
-    note = "The book's figure for 2 nodes counts the scale-out link alone; its formula takes the slowest level." * pair
+    scale_out_alone = book.critical_batch_limit(cluster, across=True) * (1 - 1 / nodes)
+    nvlink_bound = across and book.critical_batch(cluster, layout.gpus) > 1.001 * scale_out_alone
+    note = "The book's figure counts the scale-out link alone, but here NVLink is the slower level." * nvlink_bound
     if layout.tp == layout.gpus:
         quoted = book.largest_tp_limit(cluster, book.D_FF, across=across) + cluster.domain * pair
         return quoted, book.largest_tp(cluster, book.D_FF, layout.gpus), note
     quoted = book.critical_batch_limit(cluster, across=across) / (1 + pair)
     if layout.tp > 1:
         note = "A node's GPUs share its way out, so TP within a node does not lower the critical batch."
-        return quoted, book.critical_batch_limit(cluster, across=True) * (1 - 1 / nodes), note
+        return quoted, scale_out_alone, note
     return quoted, book.critical_batch(cluster, layout.gpus), note

@@ -76,11 +76,11 @@ class Layer:
     def _activations(self, phase: str) -> Term:
         width = self.model.d_model if self.model else D_MODEL
         block, sizes = 4 * self.tokens / self._x * width * (1 - 1 / self.layout.tp), {}
-        if self.model:
-            sizes = {"attention's gather and scatter": block, "the embedding and the head": block / self._layers}
-            sizes["remat, and the second gather of each block's input"] = self._sent(["recompute"], tp=True) * (
-                phase == "backward"
-            )
+        if model := self.model:
+            sizes = {"attention's gather and scatter": block, "the embedding and the head": block / model.layers}
+            sizes["a copy of each token for each expert"] = block * (model.top_k - 1) * model.moe_layers / model.layers
+            if phase == "backward":
+                sizes["remat, and the second gather of each block's input"] = self._sent(["recompute"], tp=True)
         name, sent = f"{phase} activation traffic (gather, reduce-scatter)", self._sent(_PHASES[phase], tp=True)
         return _term(name, "bytes", "4 B D (Y − 1) / (X Y)", block, sent, sizes)
 

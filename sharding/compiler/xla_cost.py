@@ -16,6 +16,8 @@ from sharding.compiler.workers import Worker
 
 MAX_DEVICES = 2048  # JAX's CPU backend cannot compile for more
 AGREEMENT = 0.01
+# Both analyses describe the HLO, so the machine code may be as slow as it likes.
+_UNOPTIMIZED_CODE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 _LOOPS = "XLA counts a loop's body once, and the layers and microbatches are loops."
 _REASONS = {
@@ -67,7 +69,7 @@ def _compare(job: Job, layout: Layout) -> list[Row]:
 
     jax.config.update("jax_num_cpu_devices", layout.gpus)
     step, args = abstract_step(job, layout, jax.sharding.Mesh(np.array(jax.devices()), ("devices",)))
-    compiled = step.lower(*args).compile()
+    compiled = step.lower(*args).compile(_UNOPTIMIZED_CODE)
     ours = read_compiled(compile_layout(job, layout, None)).ledger
     return _rows(ours, compiled.cost_analysis(), memory_of(compiled.memory_analysis()))
 

@@ -43,7 +43,10 @@ class Flow:
         self.maker = {value: op for op in self.kernel for value in op.outputs}
         self.results = {*program.outputs, *(v for op in self.kernel for block in op.blocks for v in block.outputs)}
         self.users: dict[Value, list[Op]] = defaultdict(list)
+        self.bound: dict[Value, list[Value]] = defaultdict(list)  # what a value becomes across a loop's edge
         for op in self.kernel:
+            for source, target in bindings(op):
+                self.bound[source].append(target)
             for value in dict.fromkeys(op.inputs[: len(op.outputs)] if op.opcode == "done" else op.inputs):
                 self.users[value].append(op)
         self._varies = {value: split.get(value, self.everywhere) for value in program.inputs}

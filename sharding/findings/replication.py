@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from roofline.ledger import Replicated, Suspect
 from sharding.compiler.program import Argument
-from sharding.findings.flow import NOWHERE, REARRANGING, Axes, Flow, passed_on
+from sharding.findings.flow import NOWHERE, Axes, Flow, passed_on
 from sharding.hlo import Instruction, Module
 from sharding.hlo.devices import as_groups, axes_of, parse_groups
 from sharding.hlo.graph import Block, Op, Value
@@ -68,11 +68,22 @@ def replicated_arguments(module: Module, program: Block, flow: Flow) -> tuple[Re
 
 def _is_batch(flow: Flow, value: Value) -> bool:
     """Tensor parallelism replicates its input by design. By convention, that is the `x` of `x @ w`."""
-    while len(users := flow.users[value]) == 1 and users[0].opcode in REARRANGING:
-        value = passed_on(users[0], value)[0]
-    products = [op for op in users if _is_heavy(op) and op.phase == "forward"]
-    updated = any(flow.kernel[op].phase == "optimizer" or op.opcode == "subtract" for op in users)
-    return bool(products) and not updated and all(op.inputs[0] is value for op in products)
+    if any(op.phase == "optimizer" or op.opcode == "subtract" for op in flow.users[value]):  # it is updated
+        return False
+    sides, waiting, seen = set(), [value], {value}
+    while waiting:
+        value = waiting.pop()
+        onward = list(flow.bound[value])
+        for op in (op for op in flow.users[value] if op.phase == "forward" and not op.blocks):
+            if _is_heavy(op):
+                sides.add("left" if op.inputs[0] is value else "right")
+            elif op.opcode == "gather" and op.inputs[0] is value:  # an embedding table
+                return False
+            else:
+                onward += passed_on(op, value)
+        waiting += set(onward) - seen
+        seen.update(onward)
+    return sides == {"left"}
 
 
 def _is_heavy(op: Op) -> bool:

@@ -171,6 +171,23 @@ def test_large_replicated_weights():
     assert not sharding.analyze(project, batch, array((32768, 1024), dtype=jnp.bfloat16)).findings
 
 
+def test_the_input_of_tensor_parallel_layers_is_no_weight_but_a_table_is():
+    def layers(x, ups, downs):
+        return jax.lax.scan(lambda x, pair: (x + (2 * x) @ pair[0] @ pair[1], None), x, (ups, downs))[0]
+
+    def embedded(table, tokens, *weights):
+        return layers(table[tokens], *weights)
+
+    array = on(model=8)
+    large, weights = (
+        array((65536, 8192)),
+        [array((2, 8192, 8192), None, None, "model"), array((2, 8192, 8192), None, "model")],
+    )
+    assert not sharding.analyze(layers, large, *weights).findings
+    report = sharding.analyze(embedded, large, array((4096,), dtype=jnp.int32), *weights)
+    assert "(table)" in only(report, "replicated-weights", embedded, "table[tokens]").message
+
+
 def test_repeated_compute_names_the_idle_axis():
     array = on(data=4, model=2)
     report = sharding.analyze(project, array((16384, 4096), "data"), array((4096, 4096)))
