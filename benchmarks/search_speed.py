@@ -39,7 +39,7 @@ def theirs() -> tuple[int, float]:
     logging.disable(logging.CRITICAL)
     from llm_analysis import analysis, config
 
-    model = config.ModelConfig("70b", 80, 64, 8192, 128256, 8192, num_key_value_heads=8, ffn_embed_dim=28672)
+    model = config.ModelConfig("70b", 80, 64, 8192, 128256, 8192, num_key_value_heads=8, expansion_ratio=3.5)
     gpu, count, start = config.get_gpu_config_by_name("h100-sxm-80gb"), 0, time.process_time()
     settings = [1, 2, 4, 8], [1, 2, 4, 8, 16], [1, 2, 4], analysis.ActivationRecomputation, analysis.DSZeRO
     for tp, pp, microbatch, remat, zero in itertools.product(*settings):

@@ -101,7 +101,8 @@ def _runs(title: str, runs: list[dict[str, Any]]) -> RenderableType:
 def _conclusions(summary: dict[str, Any], skipped: int, published: bool) -> Iterator[str]:
     yield f"Predicted {summary['runs']:,} runs{f' and skipped {skipped:,} bad rows' if skipped else ''}."
     if summary["measured"]:
-        yield f"The mean error is {summary['family_mean_error']:.1%} over families and {summary['mean_error']:.1%} over runs."
+        by_family, by_run = summary["family_mean_error"], summary["mean_error"]
+        yield f"The mean error is {by_family:.1%} over families and {by_run:.1%} over runs."
         if published:
             held_out = sum(FITTED["held_out"].values()) / len(FITTED["held_out"])
             yield f"The constants were fitted to these runs; with each source left out in turn it is {held_out:.1%}."

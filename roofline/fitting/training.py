@@ -31,6 +31,8 @@ _COMMON = {
 }
 PRIORS: dict[Key, Prior] = {
     ("kernels", "watts_per_tflops"): Prior(1.2, 0.3),
+    # The benchmarks that cross nodes are nearly all on EFA, which starts more slowly than these runs' InfiniBand.
+    ("network", "scale_out_launch_s"): Prior(60e-6, 0.7),
     ("network", "scale_out_hop_s"): Prior(SCALE_OUT_HOP_S, 0.5),
     ("training", "attention_ramp"): Prior(256, 0.5),
     ("training", "tiled_overlap"): Prior(0.6, 0.7, share=True),

@@ -17,6 +17,8 @@ def memory(share: Share) -> Held:
     head = {part: held * np.logical_not(shared) for part, held in table.items()}
     logits = share.tokens * share.vocab * share.stack.logit_bytes
     head["workspace"] = table["workspace"] + logits
+    if not share.stack.eager:  # the compiler lends the head the layers' space; an eager stack keeps buffers for both
+        head["workspace"] = np.maximum(head["workspace"] - layer["workspace"], 0)
 
     # A mixture's leading dense layers are on the first stage, in place of as many layers with experts.
     if model.moe_layers and model.mlp_layers:

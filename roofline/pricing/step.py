@@ -148,7 +148,7 @@ class Price:
     def _exposed(self) -> dict[tuple[str, str], dict[str, Amount]]:
         """Seconds that each kind of traffic adds to each stretch."""
         stack, pipeline, exposed = self.stack, self.ledger.pipeline, {}
-        spare_s: dict[str, Amount] = dict.fromkeys(PHASES, 0.0)  # the layers' kernel time with no traffic beside it
+        spare_s: dict[str, Amount] = dict.fromkeys(PHASES, 0.0)  # the layers' time with none of their own async traffic
         for (part, phase), stretch in self._stretches.items():  # the layers come first
             window_s, free = stretch.kernels_s, {"tiled": stack.tiled_overlap, "async": stack.overlap}
             if part == "step" and not self.ledger.scheduled:
@@ -163,7 +163,8 @@ class Price:
                 # All that outlasts the kernels is exposed, and so is a share of the rest, which slows them down.
                 added[overlap], window_s = traffic_s - free[overlap] * (window_s - left_s), left_s
             if part == "layers":
-                spare_s[phase] = window_s
+                elapsed_s = total([stretch.kernels_s, *added.values()])
+                spare_s[phase] = elapsed_s - stretch.traffic_s.get("async", 0)
         return exposed
 
     def _busy_s(self, exposed: dict[tuple[str, str], dict[str, Amount]]) -> dict[str, Amount]:

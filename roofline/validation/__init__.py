@@ -19,7 +19,6 @@ def predict(setup: Setup) -> Report:
 
 
 def compared(run: Run, report: Report) -> Result:
-    timed = run.step_time_s and not run.oom
     return {
         "id": run.id,
         "family": run.family,
@@ -35,7 +34,7 @@ def compared(run: Run, report: Report) -> Result:
         "step_time_s": run.step_time_s,
         "peak_memory_bytes": run.peak_memory_bytes,
         "oom": run.oom,
-        "error": report.step_time_s / run.step_time_s - 1 if timed and run.step_time_s else None,
+        "error": report.step_time_s / run.step_time_s - 1 if run.step_time_s else None,
     }
 
 

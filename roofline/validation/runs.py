@@ -20,8 +20,8 @@ from roofline.validity import check_gpus, check_layout, check_precision, divisor
 
 PUBLISHED = DATA / "runs.csv"
 NEEDED = ("gpu", "gpus", "layers", "d_model", "heads", "vocab", "seq_len", "global_batch_seqs")
-_DIMENSIONS = ("layers", "d_model", "d_ff", "heads", "kv_heads", "head_dim", "vocab", "experts", "top_k")
-_DIMENSIONS += ("d_ff_expert", "shared_experts", "dense_layers", "q_lora_rank", "kv_lora_rank", "rope_dim")  # type: ignore[assignment]
+_DIMENSIONS = ["layers", "d_model", "d_ff", "heads", "kv_heads", "head_dim", "vocab", "experts", "top_k"]
+_DIMENSIONS += ["d_ff_expert", "shared_experts", "dense_layers", "q_lora_rank", "kv_lora_rank", "rope_dim"]
 _COUNTS = {key: key for key in (*AXES, "ep", "etp", "zero")}
 _COUNTS |= {"microbatch_seqs": "microbatch", "virtual_stages": "virtual"}
 _WORDS = {key: key for key in ("remat", "schedule", "cp_kind", "offload", "tp_overlap")} | {"sequence_parallel": "sp"}
@@ -101,14 +101,14 @@ def _run(row: Row, name: str) -> Run:
         raise InputError("The row has more cells than the header. Put quotes around text that holds a separator.")
     if missing := [column for column in NEEDED if column not in cells]:
         raise InputError(f"The row has no {', '.join(missing)}. Fill it in.")
-    step_time_s = row.number("step_time_s") if "step_time_s" in cells else None
-    peak = row.number("peak_mem_gb") * GB if "peak_mem_gb" in cells else None
     oom = parse_switch(cells.get("oom", 0), "oom")
+    step_time_s = row.number("step_time_s") if "step_time_s" in cells and not oom else None
+    peak = row.number("peak_mem_gb") * GB if "peak_mem_gb" in cells and not oom else None
     return Run(row.line, name, cells.get("family", "runs"), cells.get("group", ""), _setup(row), step_time_s, peak, oom)
 
 
 def _setup(row: Row) -> Setup:
-    words = {column: cell.lower() for column, cell in row.cells.items()}
+    words = {column: cell.lower().rstrip(".") for column, cell in row.cells.items()}
     if words["gpu"] not in PRESETS:
         raise unknown("gpu", words["gpu"], PRESETS)
     if (mlp := words.get("mlp", "swiglu")) not in _GATED:

@@ -48,7 +48,7 @@ def _ranking(results: list[Result]) -> dict[str, Any]:
 def summarize(results: list[Result]) -> dict[str, Any]:
     timed = [result for result in results if result["error"] is not None]
     families = {name: _errors(members) for name, members in by("family", timed).items()}
-    weighed = [result for result in results if result["peak_memory_bytes"] and not result["oom"]]
+    weighed = [result for result in results if result["peak_memory_bytes"]]
     return {
         "runs": len(results),
         "measured": len(timed),

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ class Row(NamedTuple):
 
 def read_table(path: str | Path, needed: tuple[str, ...]) -> list[Row]:
     """The rows below the first line that names all the `needed` columns."""
-    text = read_text(path, limit_bytes=MAX_BYTES)
+    text = unicodedata.normalize("NFKC", read_text(path, limit_bytes=MAX_BYTES))
     separator, start = _find_header(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN], needed, path)
     reader = csv.reader(io.StringIO(text.split("\n", start)[-1]), delimiter=separator, skipinitialspace=True)
     try:
@@ -77,7 +78,7 @@ def _find_header(lines: list[str], needed: tuple[str, ...], path: object) -> tup
 
 
 def _is_data(cells: list[str], header: list[str]) -> bool:
-    return any(cells) and not cells[0].startswith("#") and [_column(cell) for cell in cells] != header
+    return any(cells) and not cells[0].startswith(("#", "```")) and [_column(cell) for cell in cells] != header
 
 
 def _has_decimal_commas(cells: list[str], separator: str) -> bool:
