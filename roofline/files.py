@@ -11,6 +11,11 @@ from roofline.units import show_bytes
 DATA = Path(__file__).parent / "data"
 
 
+def expanded(path: str | Path) -> Path:
+    """With `~` resolved. Unlike `Path.expanduser`, an unknown user's name is left to be a missing file."""
+    return Path(os.path.expanduser(path))
+
+
 def decode(raw: bytes, name: object) -> str:
     """Text with plain newlines, from UTF-8, UTF-16 or a Windows code page."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -27,7 +32,7 @@ def decode(raw: bytes, name: object) -> str:
 
 def read_text(path: str | Path, *, limit_bytes: int) -> str:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with expanded(path).open("rb") as file:
             raw = file.read(limit_bytes + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
@@ -43,7 +48,7 @@ def check_writable(path: str | Path) -> None:
 
 def write_atomically(path: str | Path, content: str | bytes | None) -> None:
     """Readers see the old file or the whole new one. With no content, only tries the path."""
-    target = Path(os.path.realpath(Path(path).expanduser()))
+    target = Path(os.path.realpath(expanded(path)))
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp") if target.name else target
     try:
         if target.exists() and not target.is_file():

@@ -88,13 +88,13 @@ def _block(share: Share, block: Block) -> Iterator[Kernel]:
 
 
 def _stacking(share: Share, block: Block) -> Iterator[Kernel]:
-    """A compiled loop over layers slices its weights out of a stack, and clears and fills another with what it saves."""
+    """A compiled loop over layers slices its weights out of a stack, and fills another with what it saves."""
     weights = block.params / np.where(share.layout.zero == 2, 1, share.shards(block.routed)[0])
     sliced = Kernel(name="weight slices", count=block.runs, bytes=2 * share.job.itemsize * weights)
     yield sliced
     yield replace(sliced, phase="backward")
     saved = saved_bytes(share, block)
-    yield Kernel(name=STACKING, count=block.runs, bytes=3 * saved)
+    yield Kernel(name=STACKING, count=block.runs, bytes=3 * saved)  # cleared, then read and written
     yield Kernel(name=STACKING, phase="backward", count=block.runs, bytes=saved)
 
 

@@ -1,14 +1,14 @@
 """From what a user names to a `Model`."""
 
 import json
+import os
 import re
 import tomllib
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from roofline.errors import InputError, unknown
-from roofline.files import DATA, read_text
+from roofline.files import DATA, expanded, read_text
 from roofline.models.huggingface import download_config, from_config
 from roofline.models.shape import Model
 from roofline.settings import split_settings
@@ -59,18 +59,15 @@ def _typed(key: str, value: str) -> Any:
 
 
 def _exists(source: str) -> bool:
-    try:
-        return bool(source) and Path(source).expanduser().exists()
-    except (OSError, RuntimeError):
-        return False
+    return bool(source) and os.path.exists(expanded(source))
 
 
 def _dimensions(source: str) -> dict[str, Any]:
     if source.lower() in PRESETS:
         return {"name": source.lower()} | PRESETS[source.lower()]
     if _exists(source) or source.endswith(".json") or source.startswith(("/", ".", "~")):
-        path = Path(source).expanduser()
-        path = path / "config.json" if path.is_dir() else path
+        path = expanded(source)
+        path = path / "config.json" if os.path.isdir(path) else path
         name = path.absolute().parent.name if path.name == "config.json" else path.stem
     elif _HUB_ID.fullmatch(source):
         path, name = download_config(source), source
