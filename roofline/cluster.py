@@ -1,7 +1,6 @@
 """GPUs and the networks between them, from a preset or the user's own TOML file."""
 
 import math
-import re
 import tomllib
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,34 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from roofline.cluster_schema import check_keys, check_whole
 from roofline.errors import InputError, unknown
 from roofline.files import DATA, read_text
 from roofline.stack import FITTED
 from roofline.units import GB
 
 PRESETS = sorted(path.stem for path in (DATA / "clusters").glob("*.toml"))
-FORMAT = 1
 USUAL_WATTS_PER_TFLOPS = 0.7  # an H100's, for a GPU whose file gives no power
 MAX_FILE_BYTES = 1_000_000
-
-_LINK = {"gb_s": float, "efficiency": float, "launch_us": float, "hop_us": float, "sharp": bool}
-_SCHEMA: dict[str, Any] = {
-    "": {"format": int, "name": str, "base": str, "source": str},
-    "gpu": {"name": str, "compute_capability": str, "sms": int}
-    | dict.fromkeys(("bf16_tflops", "fp8_tflops", "fp32_tflops", "memory_gb", "hbm_gb_s", "watts"), float)
-    | dict.fromkeys(("matmul_efficiency", "fp8_efficiency", "attention_efficiency", "hbm_efficiency"), float),
-    "host": {"memory_gb": float, "gb_s": float},
-    "nvlink": {"gpus": int, "gpus_used": int} | _LINK,
-    "scale_out": _LINK,
-    "oversubscribed": {"gpus": int, "ratio": float},
-}
-_REQUIRED = {
-    "gpu": ("bf16_tflops", "memory_gb", "hbm_gb_s"),
-    "host": ("memory_gb", "gb_s"),
-    "nvlink": ("gpus", "gb_s"),
-    "scale_out": ("gb_s",),
-    "oversubscribed": ("gpus", "ratio"),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,9 +109,9 @@ def load_cluster(spec: "str | Path | Cluster") -> Cluster:
 
 def build_cluster(description: dict[str, Any], origin: str, fitted: dict[str, Any] = FITTED) -> Cluster:
     """Efficiencies and latencies that the description leaves out are the fitted ones."""
-    _check_keys(description, origin)
+    check_keys(description, origin)
     description = _on_its_base(description)
-    _check_whole(description, origin)
+    check_whole(description, origin)
     host = description.get("host", {"memory_gb": 0, "gb_s": 31})
     return Cluster(
         name=description.get("name", origin),
@@ -167,58 +147,6 @@ def _on_its_base(description: dict[str, Any]) -> dict[str, Any]:
     if (base := changes.pop("base").lower()) not in PRESETS:
         raise unknown("base cluster", base, PRESETS)
     return _merged(_on_its_base(_preset(base)), changes)
-
-
-def _tables(description: dict[str, Any]) -> list[tuple[str, Any]]:
-    single = [(name, description[name]) for name in ("gpu", "host", "nvlink", "scale_out") if name in description]
-    return single + [("oversubscribed", table) for table in description.get("oversubscribed", [])]
-
-
-def _check_keys(description: dict[str, Any], origin: str) -> None:
-    if description.get("format", FORMAT) != FORMAT:
-        raise InputError(f"{origin} has format {description['format']!r}; this meshlens reads {FORMAT}. Upgrade it.")
-    if not isinstance(description.get("oversubscribed", []), list):
-        raise InputError(f"In {origin}, write each oversubscribed level as [[oversubscribed]], with double brackets.")
-    top = {key: value for key, value in description.items() if key not in _REQUIRED}
-    for section, table in [("", top), *_tables(description)]:
-        if not isinstance(table, dict):
-            raise InputError(f"In {origin}, {section} must be a table: write [{section}] with its keys below.")
-        for key, value in table.items():
-            if key not in _SCHEMA[section]:
-                known = [*_SCHEMA[section], *([] if section else _REQUIRED)]
-                raise InputError(f"{origin}: {unknown(f'key in [{section}]' if section else 'key', key, known)}")
-            if wanted := _wanted_instead(key, value, _SCHEMA[section][key]):
-                raise InputError(f"In {origin}, {f'{section}.{key}'.lstrip('.')} must be {wanted}, not {value!r:.40}.")
-
-
-def _wanted_instead(key: str, value: Any, kind: type) -> str | None:
-    if key == "compute_capability":
-        return None if re.fullmatch(r"\d{1,2}\.\d", str(value)) else 'a version such as "9.0"'
-    if kind in (str, bool):
-        return None if type(value) is kind else "text in quotes" if kind is str else "true or false"
-    if type(value) not in (kind, int):
-        return "a whole number" if kind is int else "a number, in the unit that the key names"
-    low, high = (0, 1e6) if key in ("launch_us", "hop_us", "fp8_tflops") else (1 if key == "ratio" else 1e-3, 1e6)
-    high = 1 if key.endswith("efficiency") else high
-    return None if low <= value <= high else f"from {low:g} to {high:,.0f}, in the unit that the key names"
-
-
-def _check_whole(description: dict[str, Any], origin: str) -> None:
-    for section, table in _tables({"gpu": {}, "scale_out": {}} | description):
-        if missing := [key for key in _REQUIRED[section] if key not in table]:
-            raise InputError(
-                f'{origin} lacks {missing[0]} in [{section}]. Add it, or start from a preset with base = "h100".'
-            )
-    nvlink = description.get("nvlink", {"gpus": 1})
-    if nvlink.get("gpus_used", 1) > nvlink["gpus"]:
-        raise InputError(
-            f"A job cannot use {nvlink['gpus_used']} GPUs of a domain in {origin}: at most {nvlink['gpus']}."
-        )
-    inner = nvlink["gpus"]
-    for level in description.get("oversubscribed", []):
-        if level["gpus"] % inner:
-            raise InputError(f"In {origin}, make oversubscribed gpus = {level['gpus']} a multiple of {inner}.")
-        inner = level["gpus"]
 
 
 def _gpu(table: dict[str, Any], fitted: dict[str, Any]) -> Gpu:

@@ -12,7 +12,7 @@ from roofline.layout import Layout
 from roofline.ledger import Kernel, Ledger
 from roofline.pricing import Price
 from roofline.pricing.network import Network, gpus_per_domain
-from roofline.pricing.step import phase_of
+from roofline.pricing.overlap import phase_of
 from roofline.stack import FITTED, Stack, load_stack
 from roofline.units import show_bytes
 

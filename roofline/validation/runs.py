@@ -129,7 +129,7 @@ def _setup(row: Row) -> Setup:
 def _settings(row: Row, gpus: int) -> dict[str, Any]:
     texts = {key: str(row.count(column)) for column, key in _COUNTS.items() if column in row.cells}
     texts |= {key: row.cells[column] for column, key in _WORDS.items() if column in row.cells}
-    settings = _USUAL | {key: parse_setting(key, text) for key, text in texts.items()}
+    settings: dict[str, Any] = _USUAL | {key: parse_setting(key, text) for key, text in texts.items()}
     placed = math.prod(settings.get(axis, 1) for axis in AXES)
     if placed == gpus:
         settings = dict.fromkeys(AXES, 1) | settings

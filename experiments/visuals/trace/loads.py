@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from roofline.pricing import Price
-from roofline.pricing.step import phase_of
+from roofline.pricing.overlap import phase_of
 from roofline.report import kernel_label
 
 HOST_LINK = "host link"
