@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 from roofline.errors import InputError
-from roofline.files import decode
+from roofline.files import decode, expanded
 from roofline.units import show_bytes
 from sharding.hlo.limits import MAX_TEXT_BYTES
 from sharding.hlo.parser import HOW_TO_DUMP
@@ -28,7 +28,7 @@ _STAGES = (
 
 def load_text(path: str | Path) -> tuple[str, tuple[str, ...]]:
     """The text, and notes on how it was chosen."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     try:
         file, notes = _main_module(path) if path.is_dir() else (path, ())
         too_large = file.stat().st_size > MAX_TEXT_BYTES

@@ -125,7 +125,8 @@ class _Builder:
         opcode, _, step = instruction.opcode.rpartition("-")
         if step == "start":
             shape = instruction.shape
-            if opcode != "all-reduce":
+            # Older versions give an all-reduce's start the shape of its result alone.
+            if opcode != "all-reduce" or (shape.elements and shape.elements[0].dtype == "tuple"):
                 shape = shape.elements[0 if opcode == "copy" else 1]
             results = self._emit(opcode, instruction, shape, operands, context, ops)
             self.started[instruction] = _Started(_flat(operands), results)

@@ -185,6 +185,17 @@ def test_a_collective_that_is_awaited_at_once_is_not_hidden_by_a_longer_one():
     }
 
 
+@pytest.mark.parametrize("started", ["(f32[8], bf16[4])", "((f32[8], bf16[4]), (f32[8], bf16[4]))"])
+def test_both_shapes_of_a_started_all_reduce(started):
+    entry = f"""
+        x = f32[8] parameter(0)
+        y = bf16[4] parameter(1)
+        start = {started} all-reduce-start(x, y), channel_id=1, to_apply=add
+        done = (f32[8], bf16[4]) all-reduce-done(start)"""
+    (reduction,) = ledger_of(entry, header=SCHEDULED + ", num_partitions=2").collectives
+    assert (reduction.bytes, reduction.dtype) == (40, "f32")
+
+
 def test_a_copy_between_memory_spaces_is_a_transfer():
     entry = """
         x = f32[256]{0:S(5)} parameter(0)
