@@ -135,7 +135,7 @@ function lineSeries(series, width) {
     silent: true,
     symbolSize: 0.01,
     lineStyle: { color: series.color, type: series.line, width: !series.line ? 0 : series.line === "dashed" ? 1.3 : 2 },
-    labelLayout: { moveOverlap: "shiftY" },
+    labelLayout: { hideOverlap: true },
     data: series.points.map((point) => ({ value: point.at, label: { ...label(point.tag), distance: series.marker ? 9 : 4 } })),
   };
 }

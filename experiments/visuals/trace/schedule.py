@@ -14,6 +14,7 @@ class Pass(NamedTuple):
     phase: str  # forward, backward, or its two halves: input gradients and weight gradients
     microbatch: int
     chunk: int  # its place in the model, from 0 to stages × virtual − 1
+    paired: bool = False  # overlaps with the next pass, so the two start and hand over together
 
 
 class Run(NamedTuple):
@@ -71,14 +72,16 @@ def _dualpipe(pipeline: Pipeline, stage: int) -> Iterator[Pass]:
     """Even microbatches enter at the first stage and odd ones at the last (arXiv:2412.19437, figure 5).
 
     Capitals are passes of the flow that enters at this stage's nearer end, and small letters of the other: F forward,
-    B backward, I input gradients alone. W is the oldest weight gradient still owed.
+    P forward and paired with the next, B backward, I input gradients alone. W is the oldest weight gradient still owed.
     """
     stages, mirror = pipeline.stages, pipeline.stages - 1 - stage
     depth = min(stage, mirror) + 1
     inner, steady = stages // 2 - depth, pipeline.microbatches // 2 - stages + depth
     drain = ("bB" * depth)[:depth] + ("iI" * depth)[depth:]
-    letters = "FF" * inner + "Ff" * depth + "iWf" * inner + "FbfB" * steady + "bfB" * inner + drain
+    letters = "FF" * inner + "Ff" * depth + "iWf" * inner + "PbpB" * steady + "bpB" * inner + drain
     letters += "WI" * inner + "W" * depth
+    if not inner:  # the middle stages would only wait for their first pair's second input
+        letters = letters.replace("P", "F", 1)
 
     counters = {(forward, flow): count(flow, 2) for forward in (True, False) for flow in (0, 1)}
     deferred: deque[Pass] = deque()
@@ -87,8 +90,9 @@ def _dualpipe(pipeline: Pipeline, stage: int) -> Iterator[Pass]:
             yield deferred.popleft()
             continue
         flow = int(letter.isupper() == (stage > mirror))
-        phase = {"f": "forward", "b": "backward", "i": "input gradients"}[letter.lower()]
-        yield (each := Pass(phase, next(counters[phase == "forward", flow]), mirror if flow else stage))
+        phase = {"f": "forward", "p": "forward", "b": "backward", "i": "input gradients"}[letter.lower()]
+        microbatch = next(counters[phase == "forward", flow])
+        yield (each := Pass(phase, microbatch, mirror if flow else stage, paired=letter in "Pp"))
         if phase == "input gradients":
             deferred.append(each._replace(phase="weight gradients"))
 
@@ -102,27 +106,30 @@ def simulate(orders: list[list[Pass]], seconds: Callable[[Pass], float]) -> list
     free = list(range(len(orders)))
     while free:
         stage = free.pop()
-        done = runs[stage]
-        while len(done) < len(orders[stage]):
-            each = orders[stage][len(done)]
-            needs = _input(each, last_chunk)
-            if needs and needs not in handed_s:
-                waiting[needs] = stage
+        passes, done = orders[stage], runs[stage]
+        while (at := len(done)) < len(passes):
+            together = passes[at : at + 1 + passes[at].paired]
+            needs = [needed for each in together if (needed := _input(each, last_chunk))]
+            if missing := [needed for needed in needs if needed not in handed_s]:
+                waiting[missing[0]] = stage
                 break
-            start_s = max(done[-1].end_s if done else 0.0, handed_s[needs] if needs else 0.0)
-            done.append(Run(each, start_s, start_s + seconds(each)))
-            output = each._replace(phase="backward") if each.phase == "input gradients" else each
-            handed_s[output] = done[-1].end_s
-            if output in waiting:
-                free.append(waiting.pop(output))
+            now_s = max([done[-1].end_s if done else 0.0, *(handed_s[needed] for needed in needs)])
+            for each in together:
+                done.append(Run(each, now_s, now_s := now_s + seconds(each)))
+            for output in map(_output, together):
+                handed_s[output] = now_s
+                free += [waiting.pop(output)] if output in waiting else []
     assert not waiting, "the schedule deadlocks"
     return runs
 
 
+def _output(each: Pass) -> Pass:
+    return Pass("backward" if each.phase == "input gradients" else each.phase, each.microbatch, each.chunk)
+
+
 def _input(each: Pass, last_chunk: int) -> Pass | None:
     """The pass of another chunk that this one needs. What it needs of its own chunk, the order has seen to."""
-    if each.phase == "forward":
-        return each._replace(chunk=each.chunk - 1) if each.chunk else None
-    if each.phase == "weight gradients" or each.chunk == last_chunk:
-        return None
-    return Pass("backward", each.microbatch, each.chunk + 1)
+    chunk = each.chunk + (-1 if each.phase == "forward" else 1)
+    return (
+        _output(each._replace(chunk=chunk)) if each.phase != "weight gradients" and 0 <= chunk <= last_chunk else None
+    )

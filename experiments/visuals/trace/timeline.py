@@ -118,7 +118,7 @@ class Timeline:
         counts_down = orders[0][0].microbatch > 0
 
         def block(run: Run, late: bool) -> Block:
-            phase, microbatch, chunk = run.what
+            phase, microbatch, chunk, _ = run.what
             name = f"{LETTERS[phase]}{microbatch + skipped * (late != counts_down)}"
             name += f".{chunk // self.pipeline.stages}" if self.pipeline.virtual > 1 else ""
             return Block(name, run.start_s + gap_s * late, run.end_s + gap_s * late, pieces(phase, chunk))

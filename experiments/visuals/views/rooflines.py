@@ -1,5 +1,6 @@
 """Rooflines: layouts under the ceilings of HBM and each network, and one layout's kernels under HBM's."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,9 +26,13 @@ def layouts_roofline(reports: Sequence[Json], labels: Sequence[str], ceilings: J
                 points[name].append(Point(x, y, tip, hollow=not report["fits"], layout=at))
     peak = ceilings["flops_per_s"]
     x_axis, y_axis = _axes([point for each in points.values() for point in each], peak, list(rates.values()))
-    roofs, dots = [], []
+    roofs, dots, named = [], [], math.inf
     for (name, rate), (color, marker) in zip(rates.items(), palette.styles(), strict=False):
-        roofs.append(_slope(name.partition(" of ")[0], color, rate, peak, x_axis, y_axis))
+        apart = named / rate > (x_axis.high / x_axis.low) ** 0.12  # or else only the legend has room for its name
+        named = rate if apart else named
+        roofs.append(
+            _slope(name.partition(" of ")[0].removeprefix("between ") * apart, color, rate, peak, x_axis, y_axis)
+        )
         dots.append(Series(f"{name}, {show_bytes(rate)}/s", color, points[name], marker=marker))
     return Curves(
         title="Roofline",

@@ -1,0 +1,70 @@
+"""The size of a page with 500 layouts, and how soon headless Chromium has drawn it.
+
+python -m benchmarks.page_speed
+"""
+
+import contextlib
+import io
+import json
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from playwright.sync_api import Browser, sync_playwright
+
+from experiments import cli
+from experiments.visuals import page_html
+
+# A mixture has the most collectives to show.
+SWEEP = ["sweep", "--model=mixtral-8x7b", "--gpus=2048", "--seq_len=16384", "--compile=0", "--top=500"]
+REPEATS = 5
+PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(() => done(performance.now() / 1000))))"
+
+
+def open_page(browser: Browser, path: Path) -> tuple[float, float, float]:
+    """Seconds until the page is painted, the CPU seconds of its thread in that time, and those to choose a layout."""
+    page = browser.new_page(offline=True)
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def busy_s() -> float:
+        metrics = tools.send("Performance.getMetrics")["metrics"]
+        return next(each["value"] for each in metrics if each["name"] == "TaskDuration")
+
+    page.goto(path.as_uri())
+    page.wait_for_selector("body[data-ready]")
+    wall_s, ready_s = page.evaluate(PAINTED), busy_s()
+    page.locator("tr[tabindex]").last.dispatch_event("click")
+    page.evaluate(PAINTED)
+    choice_s = busy_s() - ready_s
+    page.close()
+    return wall_s, ready_s, choice_s
+
+
+def main(folder: Path) -> None:
+    chromium = shutil.which("chromium") or sys.exit("This benchmark needs Chromium on PATH.")
+    path = folder / "page.html"
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        cli.run([*SWEEP, "--format=json", f"--html={path}"])
+    document, ready = json.loads(printed.getvalue()), {}
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        for reports in (document["reports"][:50], document["reports"]):
+            start = time.process_time()
+            size = path.write_bytes(page_html("sweep", document | {"reports": reports}).encode())
+            written_s = time.process_time() - start
+            runs = [open_page(browser, path) for _ in range(REPEATS)]
+            wall_s, ready[len(reports)], choice_s = map(statistics.median, zip(*runs, strict=True))
+            print(
+                f"{len(reports):>3} layouts: {size / 1e6:.2f} MB, written in {written_s:.2f} s, ready in {wall_s:.2f} s "
+                f"({ready[len(reports)]:.2f} s of CPU), a choice in {choice_s:.2f} s of CPU"
+            )
+    print(f"ten times the layouts: {ready[max(ready)] / ready[min(ready)]:.1f} times the CPU time")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
