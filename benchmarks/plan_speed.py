@@ -12,7 +12,7 @@ from roofline.cluster import load_cluster
 from roofline.job import Job
 from roofline.models import load_model
 from roofline.planning import Request
-from roofline.planning.layouts import best_layout
+from roofline.planning.layouts import closed_in_on
 from roofline.search import search
 
 ANSWER_S, DEADLINE_S = 3, 15
@@ -31,20 +31,17 @@ QUESTIONS = [
 ]
 # Model, batch, sequence length, GPUs, cluster.
 JOBS = [
-    ("gpt2", 512, 1024, 8, "a100-40"),
-    ("llama3-8b", 16, 4096, 2, "h100"),
-    ("llama3-8b", 1024, 4096, 64, "h100"),
-    ("llama3-8b", 64, 131072, 256, "h100"),
-    ("llama3-70b", 1008, 4096, 72, "gb200"),
-    ("llama3-70b", 256, 4096, 16, "h100"),
-    ("llama3-70b", 1024, 4096, 1024, "h100"),
-    ("llama3-70b", 1024, 4096, 16384, "h100"),
-    ("llama3-70b", 2048, 4096, 2048, "b200"),
+    ("llama3-8b", 960, 4096, 240, "h100"),
+    ("llama3-70b", 1152, 4096, 576, "gb200"),
+    ("llama3-70b", 1920, 4096, 3840, "h100"),
+    ("llama3-70b", 3072, 4096, 6144, "b200"),
     ("gpt3-175b", 1536, 2048, 1536, "a100-80"),
-    ("llama3-405b", 2048, 8192, 16384, "h100"),
-    ("llama3-405b", 1024, 8192, 256, "h100"),
+    ("llama3-405b", 2304, 8192, 9216, "h100"),
+    ("mixtral-8x7b", 256, 4096, 32, "a100-80"),
     ("mixtral-8x7b", 1024, 4096, 256, "h100"),
+    ("qwen3-30b-a3b", 1024, 4096, 128, "h200"),
     ("gpt-oss-120b", 1024, 4096, 512, "gb200"),
+    ("deepseek-v3", 4096, 4096, 512, "gb300"),
     ("deepseek-v3", 15360, 4096, 2048, "h800"),
 ]
 
@@ -72,7 +69,7 @@ def searches() -> None:
         job, cluster = Job(load_model(name), batch, seq_len), load_cluster(preset)
         request = Request(cluster=cluster, job_for=lambda *_, job=job: job, model=job.model, tokens=1e12)
         start = time.process_time()
-        quick = best_layout(request, job, gpus)
+        quick = closed_in_on(request, job, gpus)
         middle = time.process_time()
         full = search(job, cluster, gpus).best[0]
         ratio = (time.process_time() - middle) / (middle - start)

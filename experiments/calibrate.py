@@ -19,11 +19,11 @@ from rich.console import RenderableType
 from experiments import cli
 from experiments.flags import Flags, Options
 from experiments.output import Result, define_output, save, tell
-from roofline import cluster_fit
-from roofline.cluster import FORMAT as CLUSTER_FORMAT
 from roofline.cluster import PRESETS, Cluster, build_cluster, load_cluster
-from roofline.cluster_fit import LARGE_BYTES, Device
+from roofline.cluster_schema import FORMAT as CLUSTER_FORMAT
 from roofline.errors import InputError
+from roofline.measured.device import Device, describe_device, gpu_changes, is_gpu, preset_for
+from roofline.measured.links import LARGE_BYTES, domains, fit_network, predicted_s
 from roofline.nccl import Test, bus_factor, load_tests
 from roofline.pricing.kernels import roofline
 from roofline.report import FORMAT
@@ -55,9 +55,9 @@ def run(options: Options) -> Result:
         raise InputError("With --no_benchmarks there is nothing to fit. Name the logs of nccl-tests.")
     base = _base(options.cluster, tests, notes)
     device = None if options.no_benchmarks else _measure()
-    if device and not base and (preset := cluster_fit.preset_for(device.name)):
+    if device and not base and (preset := preset_for(device.name)):
         base = load_cluster(preset)
-    applies = bool(device and (not base or cluster_fit.is_gpu(device.name, base.gpu)))
+    applies = bool(device and (not base or is_gpu(device.name, base.gpu)))
     notes += _device_notes(device, base, applies, tests)
     description = _describe(base, tests, device if applies else None, notes)
     fitted = build_cluster({"name": options.output.stem} | description, str(options.output))
@@ -92,12 +92,12 @@ def _read(names: Sequence[str], gpus: int | None) -> tuple[list[Test], list[str]
 
 def _base(name: str | None, tests: Sequence[Test], notes: list[str]) -> Cluster | None:
     gpus = list(dict.fromkeys(gpu for test in tests for gpu in test.gpu_names))
-    presets = {cluster_fit.preset_for(gpu) for gpu in gpus}
+    presets = {preset_for(gpu) for gpu in gpus}
     if len(presets - {None}) > 1:
         raise InputError(f"The logs come from different GPUs: {', '.join(gpus[:4])}. Calibrate one cluster at a time.")
     if name:
         base = load_cluster(name)
-        others = [gpu for gpu in gpus if not cluster_fit.is_gpu(gpu, base.gpu)]
+        others = [gpu for gpu in gpus if not is_gpu(gpu, base.gpu)]
         notes += [f"The logs name {gpu}, but the file's GPU is {base.gpu.name}. Check --cluster." for gpu in others[:1]]
         return base
     if not tests:
@@ -146,18 +146,20 @@ def _describe(base: Cluster | None, tests: Sequence[Test], device: Device | None
     elif base:
         description |= {key: value for key, value in base.description.items() if key != "name"}
     elif device:
-        description |= cluster_fit.describe_device(device)
+        description |= describe_device(device)
     description["source"] = f"meshlens calibrate, from {' and '.join(measured)}"
     start = base or build_cluster(description, "this device")
-    changes, remarks = cluster_fit.fit_network(tests, start) if tests else ({}, [])
+    changes, remarks = fit_network(tests, start) if tests else ({}, [])
     notes += remarks
-    changes |= {"gpu": cluster_fit.gpu_changes(device, start)} if device else {}
+    changes |= {"gpu": gpu_changes(device, start)} if device else {}
+    if not any(changes.values()):
+        raise InputError(f"These logs do not show any rate of the cluster. {' '.join(remarks[-3:])}")
     return description | {name: description.get(name, {}) | keys for name, keys in changes.items() if keys}
 
 
 def _collective_rows(test: Test, base: Cluster, fitted: Cluster) -> Iterator[dict[str, Any]]:
-    label = {"test": test.origin, "kind": test.kind, "gpus": test.gpus, "domains": cluster_fit.domains(test, base)}
-    predictions = zip(cluster_fit.predicted_s(test, base), cluster_fit.predicted_s(test, fitted), strict=True)
+    label = {"test": test.origin, "kind": test.kind, "gpus": test.gpus, "domains": domains(test, base)}
+    predictions = zip(predicted_s(test, base), predicted_s(test, fitted), strict=True)
     for (size, time_s), (base_s, fitted_s) in zip(test.times_s, predictions, strict=True):
         times = {"measured_s": time_s, "base_s": float(base_s), "fitted_s": float(fitted_s)}
         yield label | {"bytes": size} | times | {"error": float(fitted_s / time_s - 1)}

@@ -152,6 +152,7 @@ def _request(options: Options, cluster: Cluster, price: float | None) -> Request
         model=load_model(options.model) if options.model else None,
         gpus=gpus,
         space=Space.parse(options.only or ""),
+        quick=len(options.cluster) > 1,
         price_per_gpu_hour=price,
         reliability=_reliability(options),
         **{name: getattr(options, name) for name in _PASSED_ON},

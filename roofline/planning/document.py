@@ -9,6 +9,7 @@ import numpy as np
 from roofline.groups import Strided
 from roofline.ledger import Collective
 from roofline.planning.fitting import gpus_needed, largest_params
+from roofline.planning.layouts import is_searched_in_full
 from roofline.planning.questions import Plan
 from roofline.planning.run import GUESSED_MFU, Run, Setup
 from roofline.planning.scaling import NODE, Scaling
@@ -29,7 +30,7 @@ def plan_document(plan: Plan) -> Document:
     document = {
         "question": request.question,
         "model": {"name": setup.model.name, "params": setup.params, "active_params": setup.active_params}
-        | {"stand_in": not request.model},
+        | {"stand_in": not request.model, "params_if_it_fitted": plan.params_if_it_fitted},
         "cluster": request.cluster.to_dict(),
         **_machines(setup),
         **_work(run),
@@ -116,7 +117,7 @@ def _totals(run: Run) -> dict[str, tuple[float, float, float]]:
 
 def _bought(plan: Plan) -> dict[str, list[float]]:
     """A limit in time buys more or fewer tokens as the pace turns out."""
-    if plan.request.question not in ("tokens", "model") or not (plan.request.deadline_days or plan.request.gpu_hours):
+    if plan.request.tokens or not (plan.request.deadline_days or plan.request.gpu_hours):
         return {}
     spread = 1 + plan.run.setup.error
     return {"tokens": [plan.run.tokens / spread, plan.run.tokens * spread]}
@@ -137,6 +138,7 @@ def _predicted(run: Run) -> Document | None:
     days = run.tokens / rate / DAY_S
     return (
         {"layout_text": str(report.layout), "fits": report.fits, "bound": report.bound}
+        | {"full_search": is_searched_in_full(setup.request, setup.job, setup.gpus)}
         | {"step_time_s": setup.job.tokens / rate, "mfu": rate * setup.flops_per_token / setup.peak_flops}
         | {"days": days, "gpu_hours": 24 * days * setup.gpus, "time_s": report.price.breakdown}
         | {"memory_bytes": report.memory_bytes, "capacity_bytes": report.capacity_bytes, "memory": report.memory}

@@ -26,7 +26,7 @@ def largest_params(setup: Setup, *, offload: bool) -> float | None:
     high = min(setup.gpus * request.cluster.gpu.memory_bytes / LEAST_BYTES_PER_PARAM, MAX_PARAMS)
     low, largest = max(high / 128, MIN_PARAMS), None
     while high > 1.04 * low:
-        middle = math.sqrt(low * high)
+        middle = float(f"{math.sqrt(low * high):.3g}")
         if can_fit(request, replace(setup.job, model=stand_in(middle)), setup.gpus, offload=offload):
             low = largest = middle
         else:

@@ -1,7 +1,6 @@
-"""The one best layout, many times faster than ranking them all, and whether any layout fits."""
+"""The one best layout, in about a second however many there are, and whether any layout fits."""
 
-from contextlib import suppress
-from functools import cache, partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from roofline.errors import InputError
@@ -9,17 +8,25 @@ from roofline.job import Job
 from roofline.layout import AXES
 from roofline.planning.request import Request
 from roofline.search import Choice, Space, complete, search
+from roofline.validity import divisors
+
+Pins = dict[str, tuple[Any, ...]]
 
 # Enough settings to show each mesh near its best.
-SCREEN = Space.parse("microbatch=1|4,virtual=1|4,remat=none|qkv+attn+out|full,offload=none,cp_kind=all_gather").pins
+SCREEN = Space.parse(
+    "microbatch=1|4,virtual=1|4|10,remat=none|qkv+attn+out+up|attn+out|full,offload=none|optimizer+activations,"
+    "cp_kind=all_gather"
+).pins
+SPLITS = [Space.parse(f"{split},etp=1,ep=1|8|64").pins for split in ("dp=1|8", "fsdp=1|16")]
 LEANEST = Space.parse("dp=1,microbatch=1,virtual=1,remat=full,schedule=1f1b,cp_kind=ring").pins
-LEADERS = 6
-FEW_GPUS = 16  # so few have so few meshes that a screen saves nothing
+FAMILIES, MESHES = 4, 6
+FEW_GPUS, FEW_DIVISORS = 16, 16  # within either, the full search of a dense model takes about a second at most
 
 
-def _narrowed(space: Space, pins: dict[str, tuple[Any, ...]]) -> Space:
-    """The user's own pins and bounds come first."""
-    return Space({key: values for key, values in pins.items() if not space.mentions(key)} | space.pins, space.bounds)
+def _narrowed(space: Space, pins: Pins) -> Space:
+    """A pin that the user's own pins and bounds rule out is dropped."""
+    allowed = {key: tuple(space.allowed(key, values)) for key, values in pins.items()}
+    return Space(space.pins | {key: values for key, values in allowed.items() if values}, space.bounds)
 
 
 def _search(request: Request, job: Job, gpus: int, space: Space) -> list[Choice]:
@@ -29,34 +36,43 @@ def _search(request: Request, job: Job, gpus: int, space: Space) -> list[Choice]
     return search(job, request.cluster, gpus, space=space, **pricing).best
 
 
+def _tried(request: Request, job: Job, gpus: int, pins: Pins) -> list[Choice]:
+    try:
+        return _search(request, job, gpus, _narrowed(request.space, pins))
+    except InputError:  # no layout is valid
+        return []
+
+
 def _score(choice: Choice) -> tuple[bool, float]:
     return not choice.fits, choice.step_time_s if choice.fits else choice.memory_bytes
 
 
+def is_searched_in_full(request: Request, job: Job, gpus: int) -> bool:
+    affordable = not (request.quick or job.model.experts) and len(divisors(gpus)) <= FEW_DIVISORS
+    return affordable or gpus <= FEW_GPUS or bool(request.layout)
+
+
 def best_layout(request: Request, job: Job, gpus: int) -> Choice:
-    """Screens every mesh with a few settings, then gives the leading meshes all of theirs."""
-    ranked, space = partial(_search, request, job, gpus), request.space
-    if request.layout or gpus <= FEW_GPUS:
-        return ranked(space)[0]
+    if is_searched_in_full(request, job, gpus):
+        return _search(request, job, gpus, request.space)[0]
+    return closed_in_on(request, job, gpus)
 
-    @cache
-    def refined(*mesh: int) -> Choice:
-        pins = {axis: (size,) for axis, size in zip(AXES, mesh, strict=True)}
-        return ranked(Space(space.pins | pins, space.bounds))[0]
 
-    def best_of(screen: dict[str, tuple[Any, ...]]) -> Choice:
-        leaders = (choice.layout.mesh for choice in ranked(_narrowed(space, screen))[:LEADERS])
-        return min((refined(*(mesh[axis] for axis in AXES)) for mesh in leaders), key=_score)
+def closed_in_on(request: Request, job: Job, gpus: int) -> Choice:
+    """First the sizes of pp, cp and tp, then how dp and fsdp share the rest, then the settings."""
 
-    best = best_of(SCREEN)
-    if best.layout.offload == "none":
-        return best
-    # Memory is tight, and offload changes which meshes lead.
-    return min(best, best_of(SCREEN | {"offload": (best.layout.offload,)}), key=_score)
+    def leaders(screens: Iterable[Pins], axes: Sequence[str], count: int) -> list[Pins]:
+        choices = sorted((each for pins in screens for each in _tried(request, job, gpus, pins)), key=_score)
+        sizes = dict.fromkeys(tuple((axis, (each.layout.mesh[axis],)) for axis in axes) for each in choices)
+        return [dict(each) for each in list(sizes)[:count]]
+
+    splits = SPLITS if not any(map(request.space.mentions, ("dp", "fsdp"))) else [{}]
+    families = leaders((SCREEN | split for split in splits), ("pp", "cp", "tp"), FAMILIES)
+    meshes = leaders((SCREEN | family for family in families), AXES, MESHES)
+    refined = [choice for mesh in meshes for choice in _tried(request, job, gpus, mesh)]
+    return min(refined or _search(request, job, gpus, request.space), key=_score)
 
 
 def can_fit(request: Request, job: Job, gpus: int, *, offload: bool = True) -> bool:
     pins = LEANEST | {"offload": ("optimizer+activations" if offload else "none",)}
-    with suppress(InputError):  # no layout is valid
-        return _search(request, job, gpus, _narrowed(request.space, pins))[0].fits
-    return False
+    return any(choice.fits for choice in _tried(request, job, gpus, pins))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from roofline.errors import InputError
+from roofline.planning.fitting import largest_params
 from roofline.planning.request import Request
 from roofline.planning.run import GUESSED_MFU, Run, Setup
 from roofline.planning.scaling import NODE, Scaling
@@ -19,6 +20,7 @@ class Plan:
     request: Request  # as it was asked
     run: Run
     scaling: Scaling | None = None
+    params_if_it_fitted: float | None = None  # the size that the limits buy, when memory caps it
 
 
 def make_plan(request: Request, *, curve: bool = False) -> Plan:
@@ -27,16 +29,21 @@ def make_plan(request: Request, *, curve: bool = False) -> Plan:
         scaling = Scaling(request, request.tokens)
         return Plan(request, scaling.fewest(request.deadline_days), scaling)
     if request.question == "model":
-        run = _best_model(request, _gpus(request))
+        plan = _within_memory(request, _best_model(request, _gpus(request)))
     else:
-        setup = Setup(request, _gpus(request))
-        run = Run(setup, request.tokens or _tokens_within_limits(setup))
+        plan = Plan(request, _filled(request, _gpus(request)))
     if not curve or request.layout:
-        return Plan(request, run)
-    scaling = Scaling(run.setup.request, run.tokens)
-    scaling.climb(run.setup.gpus / CURVE_BELOW)
-    scaling.on(run.setup.gpus)
-    return Plan(request, run, scaling)
+        return plan
+    setup = plan.run.setup
+    scaling = Scaling(setup.request, plan.run.tokens, known={setup.gpus: setup})
+    scaling.climb(setup.gpus / CURVE_BELOW)
+    scaling.on(setup.gpus)
+    return replace(plan, scaling=scaling)
+
+
+def _filled(request: Request, gpus: int) -> Run:
+    setup = Setup(request, gpus)
+    return Run(setup, request.tokens or _tokens_within_limits(setup))
 
 
 def _gpus(request: Request) -> int:
@@ -71,17 +78,33 @@ def _tokens_within_limits(setup: Setup) -> float:
 
 def _best_model(request: Request, gpus: int) -> Run:
     """The compute-optimal size or, if the tokens are given, the largest. Speed depends on size, so it takes rounds."""
+    slack = 1e-3 if request.mfu else CLOSE_ENOUGH
 
     def size(flops: float) -> float:
-        params = flops / 6 / request.tokens if request.tokens else math.sqrt(flops / 6 / request.tokens_per_param)
-        return float(f"{params:.3g}")
+        if request.tokens:  # a little under, so that the next round is within the limits
+            return float(f"{flops / 6 / request.tokens / (1 + slack / 2):.4g}")
+        return float(f"{math.sqrt(flops / 6 / request.tokens_per_param):.3g}")
 
     rate = (request.mfu or GUESSED_MFU) * gpus * request.cluster.gpu.bf16_flops
     params = size(min(rate * DAY_S * _days_within_limits(request, gpus), request.budget_flops or math.inf))
-    for _ in range(MOST_ROUNDS):
+    bought: list[Run] = []
+    while len(bought) < MOST_ROUNDS:
         setup = Setup(replace(request, params=params), gpus)
-        run = Run(setup, _tokens_within_limits(setup))
-        params = size(run.total_flops)
-        if abs(params / setup.params - 1) < (1e-3 if request.mfu else CLOSE_ENOUGH):
+        bought.append(Run(setup, _tokens_within_limits(setup)))
+        params = size(bought[-1].total_flops)
+        if abs(params / setup.params - 1) < (slack / 2 if request.tokens else slack):
             break
-    return run
+    if not request.tokens:
+        return bought[-1]
+    affordable = [run.setup for run in bought if run.tokens >= request.tokens]
+    return Run(max(affordable or [setup], key=lambda each: each.params), request.tokens)
+
+
+def _within_memory(request: Request, run: Run) -> Plan:
+    """A budget cannot buy a model that does not fit, so it buys the largest that does."""
+    setup = run.setup
+    if request.mfu or setup.basis == "layout" or not (params := largest_params(setup, offload=True)):
+        return Plan(request, run)
+    if params >= setup.params:  # only the written layout is at fault
+        return Plan(request, run)
+    return Plan(request, _filled(replace(request, params=params), setup.gpus), params_if_it_fitted=setup.params)

@@ -32,6 +32,7 @@ class Request:
     mfu: float | None = None  # replaces the prediction
     layout: str | None = None
     space: Space = field(default_factory=Space)
+    quick: bool = False  # never search all layouts, since this is one of several plans
     stack: str = "jax"
     ideal: bool = False
     memory_margin: float = 0.0

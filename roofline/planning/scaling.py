@@ -25,13 +25,14 @@ class Scaling:
 
     request: Request
     tokens: float
+    known: dict[int, Setup] = field(default_factory=dict)  # whose layouts have been searched already
     ladder: list[Run] = field(default_factory=list)  # about one for each doubling
     _tried: dict[int, Run | None] = field(default_factory=dict)
 
     def on(self, gpus: int) -> Run | None:
         """None if no layout is valid and fits. A given MFU asks for neither."""
         if gpus not in self._tried:
-            setup = Setup(self.request, gpus)
+            setup = self.known.get(gpus) or Setup(self.request, gpus)
             _ = setup.job  # a mistake in the job is no reason to try another count
             try:
                 runs = self.request.mfu or (setup.report and setup.report.fits)

@@ -31,6 +31,10 @@ def show_days(days: float | None) -> str:
     return "never" if days is None else show_duration(days * DAY_S)
 
 
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
 def _on(plan: Document) -> str:
     return f"{plan['gpus']:,} × {plan['cluster']['gpu'].get('name', 'GPU')}"
 
@@ -54,7 +58,7 @@ def _answer(plan: Document) -> str:
         return f"{run}, on {_on(plan)}."
     deadline = f"a deadline of {show_days(plan['deadline']['days'])}"
     if plan["deadline"]["met"]:
-        return f"{_on(plan)} are the fewest that meet {deadline}. {run}."
+        return f"The fewest GPUs that meet {deadline} are {_on(plan)}. {run}."
     return f"No number of GPUs meets {deadline}. The fastest is {_on(plan)}. {run}."
 
 
@@ -80,13 +84,15 @@ def _misfit(plan: Document) -> Iterator[str]:
 
 def _limits(plan: Document) -> Iterator[str]:
     deadline, budget = plan["deadline"], plan["budget"]
-    if deadline and plan["question"] == "duration":
+    if wanted := plan["model"]["params_if_it_fitted"]:
+        yield f"That is the largest model that fits. With more memory, they would buy {show_count(wanted)} parameters."
+    if deadline and (plan["question"] == "duration" or (plan["question"] == "model" and not deadline["met"])):
         yield f"That {'meets' if deadline['met'] else 'misses'} the deadline of {show_days(deadline['days'])}."
     if deadline and deadline["met"] and "tokens" not in plan["ranges"]:
         slowest = plan["ranges"]["days_with_failures"][1]
         if slowest > 1.001 * deadline["days"]:
             yield f"The slow end of the likely range, {show_days(slowest)}, would miss it."
-    if budget and plan["question"] in ("duration", "deadline"):
+    if budget and (plan["question"] in ("duration", "deadline") or not budget["met"]):
         yield f"That is {'within' if budget['met'] else 'over'} the budget."
 
 
@@ -100,8 +106,8 @@ def _scaling(plan: Document) -> str:
     if stop["gpus"] == scaling["points"][-1]["gpus"]:
         after = "there is no layout for twice as many"
     return (
-        f"With {cause}, scaling stops at about {stop['gpus']:,} GPUs ({show_days(stop['days_with_failures'])}): "
-        f"past that, {after}."
+        f"With {cause}, scaling stops at about {counted(stop['gpus'], 'GPU')} "
+        f"({show_days(stop['days_with_failures'])}): past that, {after}."
     )
 
 
@@ -137,6 +143,8 @@ def _assumptions(plan: Document, request: Request) -> Iterator[str]:
         yield f"Compute-optimal is taken as {request.tokens_per_param:g} tokens a parameter."
     if plan["basis"] == "unlimited memory":
         yield "Times are those of GPUs with unlimited memory, so they are lower bounds."
+    if plan["predicted"] and not plan["predicted"]["full_search"]:
+        yield "Only the leading meshes were searched in full, so `sweep` can find a layout a few percent faster."
     if plan["basis"] == "mfu":
         yield "The MFU is given, so the times have no error range."
     if not plan["predicted"]:

@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from roofline.planning.document import RACK
-from roofline.planning.sentences import Document, figure, show_days, show_duration
+from roofline.planning.sentences import Document, counted, figure, show_days, show_duration
 from roofline.text import WIDTH, plain, table
 from roofline.units import show_bytes, show_count, show_seconds
 
@@ -68,9 +68,9 @@ def _breakable(layout: str) -> str:
 def _machines(plan: Document) -> str:
     racks, nodes, used = plan["racks"], plan["nodes"], plan["gpus_per_domain"]
     if nodes is None:
-        return f"{racks:,} rack{'s' * (racks > 1)} of {used}"
+        return f"{counted(racks, 'rack')} of {used}"
     in_racks = f", as many GPUs as {racks:,} racks of {RACK}" * (racks > 1)
-    return f"{nodes:,} node{'s' * (nodes > 1)} of {used}{in_racks}" if used > 1 else "no NVLink in use"
+    return f"{counted(nodes, 'node')} of {used}{in_racks}" if used > 1 else "no NVLink in use"
 
 
 def _work(plan: Document) -> Table:
@@ -79,8 +79,8 @@ def _work(plan: Document) -> Table:
     exact = "" if model["stand_in"] else f" with attention, of which 6ND counts {plan['flops_6nd']:.3g}"
     rows = {
         "Model": f"{model['name']}: {show_count(model['params'])} parameters{active}",
-        "Tokens": f"{ranged(plan, 'tokens', show_count)}, in {plan['steps']:,} steps of {plan['batch']:,} sequences "
-        f"of {plan['seq_len']:,}",
+        "Tokens": f"{ranged(plan, 'tokens', show_count)}, in {counted(plan['steps'], 'step')} of "
+        f"{counted(plan['batch'], 'sequence')} of {plan['seq_len']:,}",
         "FLOPs": f"{plan['total_flops']:.3g}{exact or ' by 6ND'}",
         "Cluster": f"{plan['gpus']:,} × {plan['cluster']['name']} at {figure(plan['peak_flops'] / 1e12)} TFLOP/s: "
         f"{_machines(plan)}",
@@ -198,7 +198,7 @@ def _side_by_side(plan: Document) -> dict[str, str]:
     }
     return {
         "GPUs": f"{plan['gpus']:,}",
-        "Nodes or racks": f"{plan['nodes']:,} nodes" if plan["nodes"] else f"{plan['racks']:,} racks",
+        "Nodes or racks": counted(plan["nodes"], "node") if plan["nodes"] else counted(plan["racks"], "rack"),
         "Parameters": show_count(plan["model"]["params"]),
         "Tokens": show_count(plan["tokens"]),
         "Fits": {True: "yes", False: "no", None: "not checked"}[plan["fits"]],

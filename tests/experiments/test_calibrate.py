@@ -7,9 +7,9 @@ import pytest
 
 from experiments import calibrate, cli
 from roofline.cluster import load_cluster
-from roofline.cluster_fit import Device, Timing, preset_for
 from roofline.groups import Strided
 from roofline.ledger import Collective, Kernel
+from roofline.measured.device import Device, Timing, preset_for
 from roofline.pricing.network import Network
 from tests.roofline.nccl_logs import SIZES, log, ring_times
 
@@ -89,10 +89,24 @@ def test_what_the_logs_cannot_show_stays_unfitted(run, save):
     assert "Add -b 8" in " ".join(large["notes"])
 
 
-def test_two_nodes_that_nvlink_bounds_say_nothing_of_the_network(run, save):
-    document = run(save("all_reduce", 500, nodes=2), "--no_benchmarks")
+@pytest.mark.parametrize("bus_gb_s", [340, 480])
+def test_a_fast_all_reduce_on_two_nodes_says_nothing_of_the_network(run, save, bus_gb_s):
+    document = run(save("all_reduce", bus_gb_s, nodes=2, latency_us=100), "--no_benchmarks")
     assert "efficiency" not in document["file"]["scale_out"]
     assert "Test on more nodes" in " ".join(document["notes"])
+    assert abs(document["collectives"][-1]["error"]) < 0.1
+
+
+def test_a_slow_one_does(run, save):
+    run(save("all_reduce", 75, nodes=2), "--no_benchmarks")
+    assert time_s("cluster.toml", "all-reduce", 16, 8e9) == pytest.approx(8 * 2 * 15 / 16 / 75, rel=0.03)
+
+
+def test_a_ring_through_racks_does_not_set_the_rate_of_each_link(run, save):
+    racks = {"nodes": 72, "per_node": 4, "gpu": "NVIDIA GB200", "sizes": SIZES[-3:]}
+    assert "do not show any rate" in run(save("all_reduce", 400, **racks), "--no_benchmarks")
+    written = run(save("all_reduce", 400, **racks), save("alltoall", 40 / 0.75, **racks), "--no_benchmarks")["file"]
+    assert written["scale_out"]["efficiency"] == pytest.approx(0.8, rel=0.02)
 
 
 @pytest.mark.parametrize("gb_s", [0.12, 90])

@@ -160,6 +160,19 @@ def test_the_compute_optimal_model_follows_the_predicted_pace():
     assert found["tokens"] / found["model"]["params"] == pytest.approx(20, rel=0.1)
 
 
+def test_given_the_tokens_a_budget_buys_the_largest_model_within_it():
+    found = plan(f"--tokens=100B --budget_gpu_hours=5k --gpus=64 {FEW}")
+    assert found["tokens"] == 1e11
+    assert 0.95 * 5000 < found["gpu_hours_with_failures"] <= 5000
+
+
+def test_a_budget_buys_no_model_that_does_not_fit():
+    found = plan("--cluster=rtx4070ti --deadline_days=365")
+    assert found["fits"]
+    assert found["model"]["params"] < 10.5e9 / 8 < found["model"]["params_if_it_fitted"]
+    assert found["days_with_failures"] == pytest.approx(365)
+
+
 def test_clusters_side_by_side():
     line = f"--model=llama3-70b --tokens=1T --batch=64 --gpus=64 {FEW} --cluster=a100-80,h100,gb200"
     found = plan(f"{line} --price_per_gpu_hour=1,2,4")

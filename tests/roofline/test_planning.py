@@ -10,7 +10,7 @@ from roofline.job import Job
 from roofline.models import load_model
 from roofline.planning import Reliability, Request
 from roofline.planning.failures import Recovery
-from roofline.planning.layouts import best_layout
+from roofline.planning.layouts import closed_in_on
 from roofline.planning.stand_in import stand_in
 from roofline.search import Space, search
 
@@ -78,7 +78,7 @@ def test_the_stand_in_for_70b_is_like_llama():
 @pytest.mark.parametrize(
     ("name", "batch", "gpus", "only"),
     [
-        ("llama3-8b", 128, 32, ""),
+        ("mixtral-8x7b", 32, 32, "cp=1"),
         ("llama3-70b", 64, 32, ""),
         ("llama3-70b", 128, 128, "tp>=4,remat=full,microbatch>=2"),
     ],
@@ -86,6 +86,6 @@ def test_the_stand_in_for_70b_is_like_llama():
 def test_the_quick_search_is_as_good_as_the_full_one(name, batch, gpus, only):
     job, cluster, space = Job(load_model(name), batch, 4096), load_cluster("h100"), Space.parse(only)
     request = Request(cluster=cluster, job_for=lambda *_: job, model=job.model, tokens=1e12, space=space)
-    quick, full = best_layout(request, job, gpus), search(job, cluster, gpus, space=space).best[0]
+    quick, full = closed_in_on(request, job, gpus), search(job, cluster, gpus, space=space).best[0]
     assert quick.fits
     assert 1 - 1e-9 <= quick.step_time_s / full.step_time_s < 1.03
