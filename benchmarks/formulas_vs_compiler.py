@@ -154,8 +154,7 @@ def _gap(compiled: float, formula: float) -> float:
     return compiled / formula - 1 if formula else float("inf") if compiled else 0.0
 
 
-def compare(job: Job, layout: Layout) -> Gaps:
-    (compiled, log), formula = compiled_ledger(job, layout), formula_ledger(job, layout)
+def gaps_of(compiled: Ledger, log: str, formula: Ledger) -> Gaps:
     ours, theirs = sent_by_axis(compiled), sent_by_axis(formula)
     return Gaps(
         matmul=_gap(compiled.flops("matmul"), formula.flops("matmul")),
@@ -170,7 +169,8 @@ def run(suite: Suite, models: list[str]) -> bool:
     print(f"{suite.name}: compiled over formula\n{'matmul':>8}{'attention':>10}{'memory':>8}  layout and bytes sent")
     results = []
     for case in (case for case in suite.cases if not models or case.model in models):
-        results.append(gaps := compare(*case.build()))
+        job, layout = case.build()
+        results.append(gaps := gaps_of(*compiled_ledger(job, layout), formula_ledger(job, layout)))
         sent = " ".join(f"{axis} {gap:+.2%}" for axis, gap in gaps.sent.items())
         figures = f"{gaps.matmul:+8.2%}{gaps.attention:+10.2%}{gaps.memory:+8.0%}"
         print(f"{figures}  {case.model} {case.layout}: {sent}{'' if gaps.within(suite) else '  MISS'}", flush=True)

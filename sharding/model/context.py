@@ -90,7 +90,8 @@ class _Ring(_Local):
         whole, dout, (saved, later) = rest
 
         def hop(carry: Any, step: Any) -> Any:
-            dq, dk, dv, (k, v) = *carry[:3], self._pass_on(carry[3])
+            dq, dk, dv, held = carry
+            k, v = self._pass_on(held)
             more = self.kernel.backward(q, k, v, self._mask(step[0], window), whole, dout, step[1])
             return (dq + more[0], *self._pass_on((dk + more[1], dv + more[2])), (k, v)), None
 

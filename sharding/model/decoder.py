@@ -37,16 +37,17 @@ class Layer(nnx.Module):
     def __call__(self, x: Array, number: Array, place: Placement) -> Array:
         """`number` [W] is which of the model's layers this is for each worker."""
         with jax.named_scope("attention"):
-            x = self.attention_norm(x, lambda y: self.attention(y, _window(number, place), place))
+            window = window_of(number, place.job.model, place.job.seq_len)
+            x = self.attention_norm(x, lambda y: self.attention(y, window, place))
         with jax.named_scope("mixture" if isinstance(self.mlp, Mixture) else "mlp"):
             return self.mlp_norm(x, lambda y: self.mlp(y, place))
 
 
-def _window(number: Array, place: Placement) -> Array:
-    """The layers with a window are spread evenly, and the first is one of them."""
-    model = place.job.model
-    local = number * model.window_layers % model.layers < model.window_layers
-    return jnp.where(local, model.window, place.job.seq_len)
+def window_of(number: Array, model: Model, seq_len: int) -> Array:
+    """How far back a layer attends. Those that see everything are spread evenly, and end with the last layer."""
+    full_layers = model.layers - model.window_layers
+    full = (number + 1) * full_layers % model.layers < full_layers
+    return jnp.where(full, seq_len, model.window)
 
 
 class Decoder(nnx.Module):

@@ -1,6 +1,7 @@
 """A mixture of experts with a fixed capacity. Tokens move by gathers and all-to-alls, never by one-hot matmuls."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -99,13 +100,13 @@ class Mixture(nnx.Module):
         own = place.resplit(x, "seq", "routed")
         logits = self.router(own, place, exact=True)
         with jax.named_scope("dispatch"):
-            slots, routes = place.local(lambda *args: _dispatch(*args, place), "routed")(own, lax.stop_gradient(logits))
+            slots, routes = place.local(partial(_dispatch, place=place), "routed")(own, lax.stop_gradient(logits))
         hidden = self.expert_up(slots, place)
         if self.expert_up.bias is not None:
             hidden = hidden + per_token(self.expert_up.bias, hidden)
         slots = self.expert_down(activate(checkpoint_name(hidden, "up"), self.gated), place)
         with jax.named_scope("combine"):
             bias = None if self.expert_down.bias is None else self.expert_down.bias.get_value()
-            y = place.local(lambda *args: _combine(*args, place), "routed")(slots, bias, logits, routes)
+            y = place.local(partial(_combine, place=place), "routed")(slots, bias, logits, routes)
             y = place.resplit(y, "routed", "seq")
         return y if self.shared is None else y + self.shared(x, place)

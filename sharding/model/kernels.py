@@ -118,7 +118,7 @@ class Flash:
             return Attended(_unfold(out.astype(q.dtype), q.shape[1]), _unfold(lse, q.shape[1]))
 
     def backward(self, q: Array, k: Array, v: Array, mask: Mask, whole: Attended, dout: Array, saved: Any) -> Any:
-        def visit(dq: Array, block: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        def visit(dq: Array, block: tuple[Array, Array, Array]) -> Any:
             k, v, keys = block
             probs = jnp.exp(_scores(rows, k, mask._replace(keys=keys), jnp.float32) - lse[..., None])
             more, dk, dv = _gradients(rows, k, v, probs, dout, delta)

@@ -35,7 +35,13 @@ def _narrow(x: Array, dtype: DTypeLike) -> _Scaled:
 
 
 def _product(a: _Scaled, b: _Scaled, along_a: int, along_b: int, dtype: DTypeLike) -> Array:
-    return (contract(a.values, b.values, along_a, along_b, dtype) * (a.scale * b.scale)).astype(dtype)
+    def narrow(x: Array, y: Array) -> Array:
+        return contract(x, y, along_a, along_b, dtype)
+
+    def widened(x: Array, y: Array) -> Array:  # left alone, XLA's CPU backend sums them in float16, which overflows
+        return narrow(x.astype(dtype), y.astype(dtype))
+
+    return (lax.platform_dependent(a.values, b.values, cpu=widened, default=narrow) * (a.scale * b.scale)).astype(dtype)
 
 
 def _forward(input_kept_as: str, x: Array, w: Array) -> tuple[Array, tuple[_Scaled, Array]]:

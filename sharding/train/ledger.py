@@ -33,7 +33,7 @@ def step_ledger(reading: Reading, job: Job, layout: Layout) -> Ledger:
         memory=by_part(reading.peak),
         replicated=(),  # what the layout replicates is its purpose
     )
-    return restage(ledger, reading, job, layout) if layout.pp > 1 and not layout.spmd_pipeline else ledger
+    return restage(ledger, reading.buffers, job.model) if layout.pp > 1 and not layout.spmd_pipeline else ledger
 
 
 def _part(work: Work) -> Part:

@@ -12,6 +12,7 @@ from sharding.train import scopes
 STATE = ("weights", "optimizer", "gradients")
 PARTS = (*STATE, "activations", "workspace")
 _ARGUMENT = re.compile(r"state\.(weights|optimizer)(?:.*?\[\\?'(\w+)\\?'\])?")
+_STORED_RANK = 7  # see `Storage`
 
 
 def part_of(buffer: Buffer) -> str:
@@ -22,6 +23,9 @@ def part_of(buffer: Buffer) -> str:
         return stored
     if "/accumulate/" in buffer.scope:  # a sum that was not updated in place
         return "gradients"
+    dims = buffer.shape.dims
+    if len(dims) == _STORED_RANK and dims[0] > 1 and set(dims[1:-1]) == {1}:  # a stack that the compiler has copied
+        return "gradients" if buffer.shape.dtype == "f32" else "weights"
     saved = buffer.phase == "forward" and not stored and section in ("", "leading", "layers", "pipeline")
     return "activations" if saved else "workspace"
 
@@ -40,11 +44,11 @@ def by_part(buffers: Iterable[Buffer]) -> Held:
     return held
 
 
-def peak_within(buffers: Sequence[Buffer], section: str) -> list[Buffer]:
-    """What is live when the backward pass of one section of the step holds the most."""
+def peak_within(buffers: Sequence[Buffer], section: str, forward: bool = False) -> list[Buffer]:
+    """What is live when one section of the step holds the most, in its backward pass or its forward pass."""
     change: Counter[int] = Counter()
     for buffer in buffers:
-        if buffer.phase != "forward" and scopes.section(buffer.scope) == section:
+        if (buffer.phase == "forward") == forward and scopes.section(buffer.scope) == section:
             change[buffer.start] += buffer.bytes
             change[buffer.end + 1] -= buffer.bytes
     times = sorted(change)

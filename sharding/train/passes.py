@@ -52,6 +52,8 @@ def _fetcher(storages: Tree, place: Placement) -> Callable[[Tree, Tree, Array | 
 
     def backward(slot: Array | None, cotangents: tuple[Tree, Tree]) -> tuple[None, Tree, None]:
         gradients, sums = cotangents
+        # Sharing an index, the weights' slice and the sums' update would fuse, and a gather wait for a reduction.
+        slot = lax.optimization_barrier(slot)
         addends = jax.tree.map(lambda storage, gradient: storage.addend(gradient), storages, gradients)
         specs = jax.tree.map(lambda s, x: s.sharding(x.shape, s.sums_cuts).spec, storages, sums)
         with jax.named_scope("accumulate"):

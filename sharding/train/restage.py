@@ -4,14 +4,14 @@ Restaging keeps the mean stage's useful work, and drops the bubble, the padding 
 program needs. The pricer then adds the schedule's own bubble.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from roofline.job import Job
-from roofline.layout import Layout
-from roofline.ledger import Collective, Ledger, Work
+from roofline.ledger import Collective, Ledger, Pipeline, Work
+from roofline.models import Model
 from roofline.schedules import Held, ceil_div, stage_memory, ticks
-from sharding.hlo import Buffer, Reading
+from sharding.hlo import Buffer
 from sharding.train import scopes
 from sharding.train.memory import STATE, by_part, owner, part_of, peak_within
 
@@ -20,94 +20,110 @@ W = TypeVar("W", bound=Work)
 
 @dataclass(frozen=True)
 class _Loops:
-    """The SPMD program's trip counts, and how much of each is useful."""
+    """The SPMD program's loops, and the share of each that is useful."""
 
-    layout: Layout
+    pipeline: Pipeline
     layers: int  # that pass through the pipeline
-    microbatches: int
-    ticks: int
 
     @property
     def chunk(self) -> int:
-        return ceil_div(self.layers, self.layout.pp * self.layout.virtual)
+        return ceil_div(self.layers, self.pipeline.stages * self.pipeline.virtual)
 
     @property
-    def filled(self) -> float:
-        """The share of the stages' slots that hold a layer."""
-        return self.layers / (self.chunk * self.layout.pp * self.layout.virtual)
+    def rounds(self) -> int:
+        return ceil_div(self.pipeline.microbatches, self.pipeline.stages)
 
-    def useful_runs(self, section: str) -> float:
-        if section == "layers":
-            return self.filled * self.microbatches * self.layout.virtual / self.ticks
-        rounds = ceil_div(self.microbatches, self.layout.pp)
-        return self.microbatches / (rounds * self.layout.pp)
+    @property
+    def useful_slots(self) -> float:
+        return self.layers / (self.chunk * self.pipeline.stages * self.pipeline.virtual)
+
+    @property
+    def useful_ticks(self) -> float:
+        return self.pipeline.microbatches * self.pipeline.virtual / ticks(self.pipeline)
+
+    @property
+    def useful_rounds(self) -> float:
+        return self.pipeline.microbatches / (self.rounds * self.pipeline.stages)
 
 
-def restage(ledger: Ledger, reading: Reading, job: Job, layout: Layout) -> Ledger:
-    pipeline = ledger.pipeline
-    loops = _Loops(layout, job.model.moe_layers or job.model.layers, pipeline.microbatches, ticks(pipeline))
-    masters = [each for each in reading.peak if each.part == "arguments" and part_of(each) == "weights"]
-    padding = _bytes([each for each in masters if owner(each) == "layers"]) * (1 - loops.filled) / _bytes(masters)
+def restage(ledger: Ledger, buffers: Sequence[Buffer], model: Model) -> Ledger:
+    loops = _Loops(ledger.pipeline, model.moe_layers or model.layers)
+    masters = [each for each in buffers if each.part == "arguments" and part_of(each) == "weights"]
+    staged = _bytes(each for each in masters if owner(each) == "layers") / _bytes(masters)
+    useful_weights = 1 - staged * (1 - loops.useful_slots)
+
     kernels = (each for each in ledger.kernels if scopes.section(each.scope) != "pipeline")
-    hops = (each for each in ledger.collectives if each.name == "activations")
-    collectives = [_useful(each, loops, 1) for each in ledger.collectives if not _only_spmd(each)]
-    collectives += [replace(hop, count=loops.microbatches * layout.virtual, overlap="async") for hop in hops]
+    collectives = [_useful(each, loops, 1) for each in ledger.collectives if not _between_stages(each)]
+    hops = (each for each in ledger.collectives if _between_stages(each) and each.kind == "collective-permute")
+    collectives += [replace(hop, count=hop.count * loops.useful_ticks, overlap="async") for hop in hops]
     note = (
-        f"{layout.schedule} is not an SPMD program. The GPipe pipeline was compiled, and these counts are its mean "
-        "stage's useful work; the bubble and the activations in flight follow from the schedule."
+        f"{ledger.pipeline.schedule} is not an SPMD program. The GPipe pipeline was compiled, and these counts are its "
+        "mean stage's useful work; the bubble and the activations in flight follow from the schedule."
     )
     return replace(
         ledger,
-        kernels=tuple(_useful(each, loops, 1 - padding) for each in kernels),
+        kernels=tuple(_useful(each, loops, useful_weights) for each in kernels),
         collectives=tuple(collectives),
-        memory=_memory(ledger, reading, loops, job),
+        memory=_memory(buffers, loops, model),
         notes=(*ledger.notes, note),
     )
 
 
-def _only_spmd(collective: Collective) -> bool:
-    """All stages also agree on the loss and the gradient's norm."""
+def _between_stages(collective: Collective) -> bool:
+    """Apart from agreeing on the loss and the gradient's norm, which every schedule does."""
     return "pp" in collective.axes and collective.phase != "optimizer"
 
 
-def _useful(work: W, loops: _Loops, real_weights: float) -> W:
+def _useful(work: W, loops: _Loops, useful_weights: float) -> W:
+    if work.part == "step":
+        part = scopes.stored(work.scope)[1]
+        share = loops.useful_slots if part == "layers" else 1 if part else useful_weights
+        return replace(work, bytes=work.bytes * share)
     section = scopes.section(work.scope)
-    if work.part != "step":
-        in_loop = section == "layers" or (not section and work.count % loops.ticks == 0)
-        return replace(work, count=work.count * loops.useful_runs("layers" if in_loop else section))
-    part = scopes.stored(work.scope)[1]
-    return replace(work, bytes=work.bytes * (loops.filled if part == "layers" else 1 if part else real_weights))
+    each_tick = section == "layers" or (not section and work.count > loops.rounds)
+    share = loops.useful_slots * loops.useful_ticks if each_tick else loops.useful_rounds
+    return replace(work, count=work.count * share)
 
 
-def _bytes(buffers: list[Buffer]) -> int:
+def _bytes(buffers: Iterable[Buffer]) -> int:
     return sum(buffer.bytes for buffer in buffers)
 
 
-def _memory(ledger: Ledger, reading: Reading, loops: _Loops, job: Job) -> Held:
-    at_head, at_layer = (peak_within(reading.buffers, section) for section in ("head", "layers"))
-    stages, model = loops.layout.pp, job.model
-    embed, leading = (_end_state(at_head, stages, part) for part in ("embed", "leading"))
-    head = _end_state(at_head, stages, "head", "embed" if model.tied else "head")
+def _memory(buffers: Sequence[Buffer], loops: _Loops, model: Model) -> Held:
+    stages = loops.pipeline.stages
+    at_head, at_layer = (peak_within(buffers, section) for section in ("head", "layers"))
+    embed, leading = (_end_state(buffers, stages, part) for part in ("embed", "leading"))
+    head = _end_state(buffers, stages, "head", "embed" if model.tied else "head")
     staged = by_part(each for each in at_layer if owner(each) == "layers")
-    layer = {part: (staged[part] * loops.filled * stages + leading[part]) / model.layers for part in STATE}
-    # While the head runs, the program holds what every tick has saved, and nothing else that is stacked by tick.
-    saved = [each for each in at_head if part_of(each) == "activations" and each.shape.dims[:1] == (loops.ticks,)]
-    layer["activations"] = _bytes(saved) / (loops.ticks * loops.chunk)
-    for held, section, buffers in ((layer, "layers", at_layer), (head, "head", at_head)):
-        held["workspace"] = by_part(each for each in buffers if scopes.section(each.scope) == section)["workspace"]
-    return {part: float(held) for part, held in stage_memory(ledger.pipeline, layer, embed, head).items()}
+    layer = {part: (staged[part] * loops.useful_slots * stages + leading[part]) / model.layers for part in STATE}
+
+    layer["activations"] = _saved(buffers, at_layer, loops, model) / (ticks(loops.pipeline) * loops.chunk)
+    for held, section, live in ((layer, "layers", at_layer), (head, "head", at_head)):
+        held["workspace"] = by_part(each for each in live if scopes.section(each.scope) == section)["workspace"]
+    return {part: float(held) for part, held in stage_memory(loops.pipeline, layer, embed, head).items()}
 
 
-def _end_state(at_head: list[Buffer], stages: int, *parts: str) -> Held:
+def _saved(buffers: Sequence[Buffer], in_backward: list[Buffer], loops: _Loops, model: Model) -> int:
+    """What the layers save: stacks by tick and layer that last from the forward loop into the backward one."""
+    in_forward = {id(each) for each in peak_within(buffers, "layers", forward=True)}
+
+    def by_tick_and_layer(dims: tuple[int, ...]) -> bool:
+        stage_outputs = len(dims) == 5 and dims[-1] == model.d_model  # [ticks, W, T, n, D]
+        return dims[:2] == (ticks(loops.pipeline), loops.chunk) and not stage_outputs
+
+    return _bytes(each for each in in_backward if id(each) in in_forward and by_tick_and_layer(each.shape.dims))
+
+
+def _end_state(buffers: Sequence[Buffer], stages: int, *parts: str) -> Held:
     """The state of parts that the program cuts among the stages, for one stage that holds them whole.
 
-    Their working weights and their sums are never all live at once, but they are stored as the head's table is.
+    Their working weights and their sums are never all live at once, but all are stored as a vocabulary's table is.
     """
-    held = by_part(each for each in at_head if each.part == "arguments" and owner(each) in parts)
-    tables = [each for each in at_head if owner(each) in ("embed", "head")]
+    held = by_part(each for each in buffers if each.part == "arguments" and owner(each) in parts)
+    tables = [each for each in buffers if owner(each) in ("embed", "head")]
 
     def table(part: str, kind: str) -> int:
         return max((each.bytes for each in tables if (part_of(each), each.part) == (part, kind)), default=0)
 
-    like_table = held["weights"] / table("weights", "arguments")
-    return {part: stages * (held[part] + like_table * table(part, "temporaries")) for part in STATE}
+    in_tables = held["weights"] / table("weights", "arguments")
+    return {part: stages * (held[part] + in_tables * table(part, "temporaries")) for part in STATE}

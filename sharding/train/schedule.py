@@ -38,7 +38,7 @@ def pipelined(passes: Passes, sums: Tree, batch: Batch, seed: Array) -> tuple[Tr
 
         return _circulate(passes, *lax.scan(leading, sums, (xs, jnp.arange(len(xs)))))
 
-    def head(sums: Tree, inputs: tuple[Array, Array]) -> tuple[Tree, tuple[Array, Array]]:
+    def head(sums: Tree, inputs: tuple[Array, Array]) -> Any:
         loss, sums, dx = backpropagate(lambda sums, x: passes.head(sums, x, inputs[1]), sums, seed, inputs[0])
         return sums, (loss, dx)
 
