@@ -1,0 +1,53 @@
+"""The reader's models of fusion, overlap and lifetimes, held to XLA's real GPU compiler."""
+
+from dataclasses import replace
+from importlib import metadata
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from benchmarks.host_vs_cuda import compiled_report, gaps
+from roofline.job import Job
+from roofline.layout import Layout
+from roofline.models import load_model
+from sharding.compiler import compile_step
+from sharding.hlo import parse_module, read_module
+
+pytestmark = [
+    pytest.mark.compiler,
+    pytest.mark.skipif(not any(metadata.distributions(name="jax-cuda12-pjrt")), reason="needs meshlens[cuda]"),
+]
+
+
+@pytest.mark.parametrize(
+    ("batch", "seq_len", "written"),
+    [(16, 4096, "dp=2,fsdp=2,tp=2,microbatch=2,remat=full"), (4, 16384, "fsdp=4,cp=2,remat=qkv+attn+out")],
+)
+def test_the_host_route_agrees_on_the_built_in_step(batch, seq_len, written):
+    job, layout = Job(replace(load_model("llama3-8b"), layers=8), batch, seq_len), Layout.of(written)
+    host, cuda = (compiled_report(job, layout, compiler) for compiler in ("host", "cuda"))
+    assert gaps(host, cuda).misses() == []
+    # The GPU compiler makes loops and fusions of the attention, which is still priced as one kernel.
+    assert cuda.ledger.flops("attention") == pytest.approx(host.ledger.flops("attention"))
+    assert cuda.ledger.scheduled
+
+
+def test_fusion_and_lifetimes_agree_on_a_plain_program():
+    def loss(weights, x):
+        for up, down in weights:
+            normed = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True))
+            x = x + jax.nn.silu(normed @ up) @ down
+        return jnp.mean(x * x)
+
+    def array(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+    args = ([(array(1024, 4096), array(4096, 1024))] * 3, array(16384, 1024))
+    compiled = [compile_step(jax.grad(loss), args, compiler=compiler) for compiler in ("host", "cuda")]
+    host, cuda = (read_module(parse_module(each.text)).ledger for each in compiled)
+    assert host.flops("matmul") == cuda.flops("matmul")
+    assert host.hbm_bytes == pytest.approx(cuda.hbm_bytes, rel=0.15)
+    assert host.memory_bytes == pytest.approx(sum(compiled[1].memory), rel=0.15)
+    # XLA also has to pack the live buffers into one heap, which leaves gaps.
+    assert 0.85 < cuda.memory_bytes / sum(compiled[1].memory) <= 1
