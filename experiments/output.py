@@ -130,7 +130,7 @@ def _write_parts(parts: Iterable[RenderableType]) -> None:
     console = _console(sys.stdout)
     for part in parts:
         with console.capture() as captured:
-            console.print(part)
+            console.print(part, crop=False)
         print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 

@@ -3,14 +3,15 @@
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from roofline.report import Report
@@ -27,8 +28,9 @@ _SOURCES = {
     "file": "read from HLO text",
 }
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-# A line may end after a space that is not between a number and its unit, or after a comma within a layout.
-_BREAK = re.compile(r"(?<= )(?!(?:[kMGTP]?B|[mµ]?s|[MGTP]?FLOP)\b)|(?<=,)(?=[a-z_]+=)")
+_SPACE = re.compile(r"(?<= )(?!(?:[kMGTP]?B|[mµ]?s|[MGTP]?FLOP)\b)")  # but not one between a number and its unit
+_SETTING = re.compile(r"(?<=,)(?=[a-z_]+=)")
+_NARROWEST_COLUMN = 15
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -46,7 +48,8 @@ class Prose:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         lines = [self.bullet]
-        for piece in _BREAK.split(self.text):
+        words, half = _SPACE.split(self.text), options.max_width // 2
+        for piece in (each for word in words for each in (_SETTING.split(word) if len(word) > half else [word])):
             if lines[-1] != self.bullet and cell_len(lines[-1] + piece.rstrip()) > options.max_width:
                 lines.append(" " * len(self.bullet))
             lines[-1] += piece
@@ -57,9 +60,38 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+class _Table(Table):
+    """In a narrow terminal, Rich would squeeze the column that wraps to a few letters, and then cut figures short."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        whole, wrapping = ([each for each in self.columns if each.no_wrap == flag] for flag in (True, False))
+        text_width = sum(map(_widest, whole))
+        needed = (
+            text_width + sum(min(_NARROWEST_COLUMN, _widest(each)) for each in wrapping) + 2 * len(self.columns) - 2
+        )
+        if needed <= options.max_width or not whole or len(wrapping) > 1:
+            yield from super().__rich_console__(console, options.update_width(max(needed, options.max_width)))
+            return
+        # The figures close ranks, and the text that wraps goes under its row.
+        rest = Table(title=self.title, title_justify="left", box=self.box, show_edge=False, pad_edge=False)
+        rest.padding = (0, int(text_width + 2 * len(whole) - 2 <= options.max_width), 0, 0)
+        rest.columns, rest.rows = [replace(column, _index=index) for index, column in enumerate(whole)], self.rows
+        width = max(text_width + len(whole) - 1, options.max_width)
+        lines = console.render_lines(rest, options.update_width(width), pad=False, new_lines=True)
+        heading = len(lines) - self.row_count
+        yield from chain.from_iterable(lines[:heading])
+        for line, *texts in zip(lines[heading:], *(each.cells for each in wrapping), strict=True):
+            yield from line
+            yield from (Prose(str(text), "dim", " " * 7) for text in texts if text)
+
+
+def _widest(column: Column) -> int:
+    return min(max(cell_len(str(cell)) for cell in (column.header, *column.cells)), column.max_width or WIDTH)
+
+
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """A column whose name starts with `>` holds numbers: it is set to the right. With `>` or `<` it never wraps."""
-    drawn = Table(title=plain(title, "bold") if title else None, title_justify="left", box=box.SIMPLE_HEAD)
+    drawn = _Table(title=plain(title, "bold") if title else None, title_justify="left", box=box.SIMPLE_HEAD)
     drawn.pad_edge = drawn.show_edge = False
     drawn.padding = (0, 1, 0, 0)
     drawn.min_width = min(len(title), WIDTH)

@@ -84,9 +84,10 @@ def _handicap(sweep: Sweep, row: Row, best: Row) -> str:
     if best.ledger and not row.ledger:  # like with like
         best = replace(best, ledger=None)
     ours, theirs = losses_s(best.report), losses_s(row.report)
-    cause = max(theirs, key=lambda each: theirs[each] - ours.get(each, 0))
     bound = "is communication-bound and " if row.report.bound == "communication" != best.report.bound else ""
-    ratio, more = sum(theirs.values()) / sum(ours.values()), show_seconds(theirs[cause] - ours.get(cause, 0))
+    more_s = {each: seconds - ours.get(each, 0) for each, seconds in theirs.items()}
+    cause = max(more_s, key=lambda each: (bool(bound) and "traffic" in each and more_s[each] > 0, more_s[each]))
+    ratio, more = sum(theirs.values()) / sum(ours.values()), show_seconds(more_s[cause])
     if ratio <= 1 + NOTABLY:
         return ""
     slower = f"takes {ratio - 1:.0%} longer" if ratio < 2 else f"takes {ratio:.1f} times as long"

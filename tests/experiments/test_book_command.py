@@ -5,7 +5,6 @@ import pytest
 from experiments import book
 
 
-@pytest.mark.compiler
 def test_the_book_in_every_format(meshlens, tiny, monkeypatch):
     compare = book.compare_with_book
     once = functools.cache(lambda model, cluster, seq_len: compare(model, cluster, seq_len=seq_len))

@@ -94,7 +94,6 @@ def test_top_folds_the_cheapest_collectives_into_one_row(meshlens):
     assert " more " in meshlens(f"{line} --top=2").words and " more " not in meshlens(f"{line} --top=all").words
 
 
-@pytest.mark.compiler
 def test_a_layout_is_compiled_and_its_module_kept(meshlens, tiny, tmp_path):
     line = f"explain {tiny} --layout=dp=4,zero=0,microbatch=1,remat=none --batch=4 --format=json"
     [report] = meshlens(line, f"--save_hlo={tmp_path}/step.hlo").json["reports"]
@@ -105,7 +104,6 @@ def test_a_layout_is_compiled_and_its_module_kept(meshlens, tiny, tmp_path):
     assert again["flops"]["matmul"] == report["flops"]["matmul"] > 0
 
 
-@pytest.mark.compiler
 def test_xla_cost(meshlens, tiny):
     words = meshlens(f"explain {tiny} --layout=dp=2,microbatch=1 --batch=2 --compile=0 --xla_cost").words
     assert "Against XLA's own estimates" in words and "counts a loop's body once" in words

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from experiments.output import Result, deliver
-from roofline.text import Prose, plain
+from roofline.text import Prose, plain, table
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
@@ -57,6 +57,18 @@ def test_colour_only_where_it_is_wanted(monkeypatch):
     assert "\x1b[" in written("table", parts=parts)
     monkeypatch.setenv("NO_COLOR", "1")
     assert written("table", parts=parts) == "winner\n"
+
+
+def test_a_narrow_terminal_puts_the_wrapping_column_under_its_row():
+    rows = [["fsdp=64,tp=8", "none zero_bubble", "5.2 s"], ["dp=2"]]
+    lines = {}
+    for width in (40, 24, 18):
+        console = Console(file=io.StringIO(), width=width)
+        console.print(table("", ["<mesh", "settings", ">step"], rows))
+        lines[width] = [" ".join(line.split()) for line in console.file.getvalue().splitlines()[2:]]
+    assert lines[40] == ["fsdp=64,tp=8 none zero_bubble 5.2 s", "dp=2"]
+    assert lines[24] == ["fsdp=64,tp=8 5.2 s", "none zero_bubble", "dp=2"]
+    assert lines[18][0] == "fsdp=64,tp=8 5.2 s"
 
 
 def test_prose_keeps_figures_and_settings_whole():

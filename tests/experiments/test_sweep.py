@@ -49,7 +49,6 @@ def test_with_no_flags_it_shows_both_regimes_and_recommends(meshlens, compiler):
     assert document["searched"] > len(document["meshes"])
 
 
-@pytest.mark.compiler
 def test_it_really_compiles_and_then_uses_the_cache(meshlens, tiny):
     line = f"sweep {tiny} --gpus=4 --batch=8 --only=pp=1,cp=1 --compile=2"
     first, second = meshlens(line), meshlens(line)
