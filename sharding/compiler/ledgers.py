@@ -6,7 +6,7 @@ from roofline.job import Job
 from roofline.layout import Layout
 from roofline.ledger import Ledger
 from sharding.compiler import compile_program
-from sharding.compiler.program import Compiled
+from sharding.compiler.program import Compiled, XlaMemory
 from sharding.findings.marking import mark_waste
 from sharding.hlo import Reading, parse_module, read_module
 
@@ -19,9 +19,14 @@ def read_compiled(compiled: Compiled) -> Reading:
 
 def program_ledger(compiled: Compiled) -> Ledger:
     """The ledger of any function."""
-    ledger = read_compiled(compiled).ledger
-    ledger = replace(ledger, notes=(*compiled.notes, *ledger.notes))
-    return replace(ledger, memory=compiled.memory._asdict()) if compiled.memory else ledger
+    reading = read_compiled(compiled)
+    memory = _xla_memory(compiled.memory, reading) if compiled.memory else reading.ledger.memory
+    return replace(reading.ledger, memory=memory, notes=(*compiled.notes, *reading.ledger.notes))
+
+
+def _xla_memory(memory: XlaMemory, reading: Reading) -> dict[str, float]:
+    """Less the blocks of plain-JAX attention, which the fused kernel that it stands for does not hold."""
+    return memory._asdict() | {"temporaries": max(memory.temporaries - reading.spared_bytes, 0)}
 
 
 def compile_layout(job: Job, layout: Layout, target: str | None) -> Compiled:
@@ -45,7 +50,8 @@ def layout_ledger(job: Job, layout: Layout, target: str | None) -> Ledger:
     reading = read_compiled(compiled)
     ledger = step_ledger(reading, job, layout)
     if compiled.memory:
-        return replace(ledger, memory=_corrected(ledger.memory, sum(compiled.memory) - reading.ledger.memory_bytes))
+        excess = sum(_xla_memory(compiled.memory, reading).values()) - reading.ledger.memory_bytes
+        return replace(ledger, memory=_corrected(ledger.memory, excess))
     return ledger
 
 
