@@ -59,8 +59,8 @@ def main(folder: Path) -> None:
             runs = [open_page(browser, path) for _ in range(REPEATS)]
             wall_s, ready[len(reports)], choice_s = map(statistics.median, zip(*runs, strict=True))
             print(
-                f"{len(reports):>3} layouts: {size / 1e6:.2f} MB, written in {written_s:.2f} s, ready in {wall_s:.2f} s "
-                f"({ready[len(reports)]:.2f} s of CPU), a choice in {choice_s:.2f} s of CPU"
+                f"{len(reports):>3} layouts: {size / 1e6:.2f} MB, written in {written_s:.2f} s, "
+                f"ready in {wall_s:.2f} s ({ready[len(reports)]:.2f} s of CPU), a choice in {choice_s:.2f} s of CPU"
             )
     print(f"ten times the layouts: {ready[max(ready)] / ready[min(ready)]:.1f} times the CPU time")
 

@@ -196,6 +196,8 @@ def spread(count: int, most: int) -> list[int]:
 def log_axis(label: str, values: Iterable[float], margin: float = 1.5, ticks: Sequence[float] = ()) -> Axis:
     shown = [value for value in values if value > 0] or [1.0]
     low, high = min(shown) / margin, max(shown) * margin
+    if high < 4 * low and not ticks:  # too short a range to hold round numbers on a log scale
+        return Axis(label, low, high)
     return Axis(label, low, high, True, ticks or _log_ticks(low, high))
 
 

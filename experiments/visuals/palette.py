@@ -24,6 +24,6 @@ def styles() -> Iterator[tuple[str, Marker]]:
 
 def axis_colors(axes: Iterable[str]) -> dict[str, str]:
     """Our axes keep their colours, and a user's own take those that are left."""
-    names = list(dict.fromkeys(axes))
+    names = sorted(set(axes))
     spare = cycle([color for axis, color in AXES.items() if axis not in names] or [SLATE])
     return {name: AXES.get(name) or next(spare) for name in names}

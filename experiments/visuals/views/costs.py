@@ -25,6 +25,9 @@ def time_split(reports: Sequence[Json], labels: Sequence[str], *, linked: bool =
     names = sorted({axis for report in reports for axis in report["exposed_by_axis_s"]})
     single, joint = [name for name in names if "+" not in name], [name for name in names if "+" in name]
     fills = [cause(Fill("compute", palette.BLUE))]
+    single += [
+        axis for report in reports for axis, size in report["mesh"].items() if size > 1
+    ]  # for the mesh's colours
     fills += [exposed(axis, color, [axis]) for axis, color in palette.axis_colors(single).items()]
     fills += [exposed(joint[0] if len(joint) == 1 else "several axes", palette.SLATE, joint), *map(cause, IDLE)]
     return Bars(

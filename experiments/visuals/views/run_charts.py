@@ -1,6 +1,7 @@
 """A whole run's charts: where its days go, how often to checkpoint, and what more GPUs buy."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from experiments.visuals import palette
 from experiments.visuals.blocks import (
@@ -14,7 +15,7 @@ from experiments.visuals.blocks import (
 )
 from experiments.visuals.views.words import Json, percent, spaced
 from roofline.planning.sentences import show_days, show_duration
-from roofline.units import YEAR_DAYS
+from roofline.units import DAY_S, YEAR_DAYS
 
 LOSSES = {
     "checkpoints": ("writing checkpoints", palette.YELLOW),
@@ -24,7 +25,9 @@ LOSSES = {
 
 
 def _calendar_unit(days: Sequence[float]) -> tuple[str, float]:
-    return ("years", YEAR_DAYS) if min(days) >= 1000 else ("days", 1) if max(days) >= 2 else ("hours", 1 / 24)
+    units = {"days": 1, "hours": 1 / 24, "minutes": 60 / DAY_S}
+    unit = next(((name, size) for name, size in units.items() if max(days) >= 2 * size), ("seconds", 1 / DAY_S))
+    return ("years", YEAR_DAYS) if min(days) >= 1000 else unit
 
 
 def calendar(plans: Sequence[Json]) -> Bars:
@@ -78,57 +81,49 @@ def intervals(plans: Sequence[Json]) -> Curves:
     return Curves(
         title="How often to checkpoint",
         caption="Too often, and writing takes the time; too seldom, and failures take the work.",
-        x=log_axis("minutes between checkpoints", [each.x for each in points], 1.05),
+        x=log_axis("minutes between checkpoints", [each.x for each in points], 1.3),
         y=linear_axis("time lost (%)", [each.y for each in points]),
         series=series,
         wide=True,
     )
 
 
-def scaling(plans: Sequence[Json], quantity: str) -> Curves:
-    """Failures are included, so a size that never finishes has no point."""
-    runs = [[each for each in plan["scaling"]["points"] if each["days_with_failures"]] for plan in plans]
-    unit, size = _calendar_unit([each["days_with_failures"] for line in runs for each in line] or [1])
+def scaling(plans: Sequence[Json], quantity: Literal["days", "gpu_hours"]) -> Curves:
+    unit, size = _calendar_unit([run["days"] for plan in plans for run in plan["scaling"]["points"]])
 
-    def point(run: Json, days: float, tag: str = "") -> Point:
-        lines = [
-            f"{run['gpus']:,} GPUs",
-            f"{show_days(days)}, MFU {percent(run['mfu'])}",
-            spaced(run["layout_text"] or ""),
+    def points(runs: Sequence[Json], key: str = "days_with_failures") -> list[Point]:
+        """A size that never finishes has no point."""
+        return [
+            Point(run["gpus"], days / size if quantity == "days" else 24 * days * run["gpus"], _tip(run, days))
+            for run in runs
+            if (days := run[key])
         ]
-        value = days / size if quantity == "days" else 24 * days * run["gpus"]
-        return Point(run["gpus"], value, "\n".join(lines).strip(), tag)
 
-    series = []
-    for plan, line, (color, marker) in zip(plans, runs, palette.styles(), strict=False):
-        alone = len(plans) == 1
-        points = [point(each, each["days_with_failures"]) for each in line]
-        series.append(
-            Series(
-                "with failures" * bool(plan["failures"]) if alone else plan["cluster"]["name"],
-                color,
-                points,
-                "solid",
-                marker,
-            )
-        )
-        if alone and plan["failures"]:
-            ideal = [point(each, each["days"]) for each in plan["scaling"]["points"]]
-            series.append(Series("without failures", palette.SLATE, ideal, "dashed"))
-        if alone and plan["days_with_failures"]:
-            series.append(
-                Series("this plan", palette.VERMILION, [point(plan, plan["days_with_failures"])], marker="diamond")
-            )
+    first, runs = plans[0], plans[0]["scaling"]["points"]
+    if len(plans) > 1:
+        series = [
+            Series(plan["cluster"]["name"], color, points(plan["scaling"]["points"]), "solid", marker)
+            for plan, (color, marker) in zip(plans, palette.styles(), strict=False)
+        ]
+    else:
+        series = [
+            Series("with failures" if first["failures"] else "", palette.BLUE, points(runs), "solid", "circle"),
+            Series("without failures", palette.SLATE, points(runs, "days") if first["failures"] else [], "dashed"),
+            Series("this plan", palette.VERMILION, points([first]), marker="diamond"),
+        ]
     x = log_axis("GPUs", [each.x for line in series for each in line.points], 1.25)
-    if (deadline := plans[0]["deadline"]) and quantity == "days":
-        series.append(
-            Series("deadline", palette.INK, [Point(at, deadline["days"] / size) for at in (x.low, x.high)], "solid")
-        )
+    if first["deadline"] and quantity == "days":
+        level = [Point(gpus, first["deadline"]["days"] / size) for gpus in (x.low, x.high)]
+        series.append(Series("deadline", palette.INK, level, "solid"))
     values = [each.y for line in series for each in line.points]
     return Curves(
         title="Time on more GPUs" if quantity == "days" else "GPU-hours on more GPUs",
-        caption="Each size has its own best layout." if plans[0]["basis"] != "mfu" else "At the given MFU.",
+        caption="At the given MFU." if first["basis"] == "mfu" else "Each size has its own best layout.",
         x=x,
         y=log_axis(unit, values, 1.25) if quantity == "days" else linear_axis("GPU-hours", values),
-        series=series,
+        series=[line for line in series if line.points],
     )
+
+
+def _tip(run: Json, days: float) -> str:
+    return f"{run['gpus']:,} GPUs\n{show_days(days)}, MFU {percent(run['mfu'])}\n{spaced(run['layout_text'] or '')}"

@@ -58,7 +58,7 @@ def _ranking(reports: Sequence[Json], ranks: Sequence[int], searched: int) -> Ta
     ]
     return Table(
         title="Ranked layouts",
-        caption=f"The best settings of each mesh, from {searched:,} layouts. Choose a row to see it in full.",
+        caption=f"The best settings found for each mesh, among {searched:,} layouts. Choose a row to see it in full.",
         columns=["#", "Mesh", "Step time", "MFU", "Tokens/s", "Memory", "Fits", "Bound by", "Counts", "Settings"],
         rows=rows,
         search_hint="Search, as in: tp=8 remat=none",

@@ -38,7 +38,7 @@ def view(document: Json) -> View:
     return View(
         command="validate",
         title="Predictions against measured runs",
-        subtitle=f"{len(runs):,} runs, {summary['measured']:,} of them with a measured step time",
+        subtitle=f"{len(runs):,} predicted · {summary['measured']:,} with a measured step time",
         answer=_answer(summary),
         stats=_stats(summary),
         blocks=blocks,

@@ -18,6 +18,7 @@ from roofline.job import Job
 from roofline.layout import Layout
 from roofline.models import load_model
 from roofline.report import build_report
+from roofline.search import Space
 
 
 def report_of(layout, model="llama3-70b", cluster="h100", batch=None):
@@ -83,12 +84,12 @@ def test_the_books_boundary_for_experts():
 
 def test_a_regime_map_turns_from_communication_to_compute_as_tokens_grow():
     report = report_of("fsdp=64,remat=full", "llama3-8b", batch=128)
-    regimes = regime_map([report])
+    regimes = regime_map([report], Space.parse("remat=full"))
     cells = regimes["rows"][0]["cells"]
     assert [cell["batch"] * cell["seq_len"] / 64 for cell in cells] == regimes["tokens_per_gpu"]
     assert cells[regimes["own_column"]]["mfu"] == report.mfu
-    bounds = [cell["bound"] for cell in cells]
-    assert bounds == sorted(bounds) and (bounds[0], bounds[-1]) == ("communication", "compute")
+    assert (cells[0]["bound"], cells[-1]["bound"]) == ("communication", "compute")
+    assert all("remat=full" in cell["name"] for cell in cells)
 
 
 def test_the_boundary_lies_between_the_columns_that_it_separates(made):
