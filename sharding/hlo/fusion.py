@@ -101,7 +101,7 @@ def _kernels(block: Block, fusible: set[Op], stored: set[Op]) -> list[Op]:
 
 def _extent(kernel: Op) -> int:
     """The size of the index space that a kernel loops over; 0 for one that cannot merge."""
-    if kernel.opcode != "fusion" or not kernel.inner:
+    if kernel.opcode != "fusion" or kernel.instruction.opcode.startswith("fusion"):  # the module's own stay as they are
         return 0
     root = kernel.inner[-1]
     if root.opcode == "reduce":

@@ -98,7 +98,7 @@ class _Timeline:
         taken = set()
         self.hold(op.inputs, self.now - 1)
         for start, before, after in zip(op.inputs, body.inputs, body.outputs, strict=True):
-            lifetime = self.home.get(start)
+            lifetime = self.home.get(start) if start.on_host == before.on_host else None
             if lifetime and (after is before or (start in dying and lifetime.writable and lifetime not in taken)):
                 self.home[before] = lifetime
                 taken.add(lifetime)

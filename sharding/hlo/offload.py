@@ -1,28 +1,47 @@
 """Arrays that live in host memory, and the copies to and from them."""
 
+from itertools import zip_longest
+
 from sharding.hlo.graph import ALIASES, MOVES, Block, Op, Value, bindings, reachable
+from sharding.hlo.module import Module
+from sharding.hlo.shapes import HOST_SPACE, parse_shape
 
 _REARRANGE = frozenset({"reshape", "transpose", "slice", "dynamic-slice", "dynamic-update-slice"})
 
 
-def place_on_host(entry: Block) -> None:
+def place_on_host(module: Module, entry: Block) -> None:
     """Before the compiler assigns memory spaces, all between a move to the host and the move back is on the host."""
     moves = [op for op in entry.walk() if op.opcode in MOVES]
+    # Until layouts are assigned, only the module's header says which arguments lie on the host.
+    arguments = module.attributes.get("entry_computation_layout", "").partition("->")[0].lstrip("{")
+    if HOST_SPACE in arguments:
+        for value, shape in zip(entry.inputs, parse_shape(arguments).leaves, strict=True):
+            value.on_host = shape.on_host
     if not moves:
         return
     onward: dict[Value, list[Value]] = {}
     for op in entry.walk():
         for source, target in _carried(op):
             onward.setdefault(source, []).append(target)
-            if op.opcode == "dynamic-update-slice" or op.blocks:  # the buffer that is filled is there too
-                onward.setdefault(target, []).append(source)
     sent = [op.outputs[0] for op in moves if op.opcode == "to-host"]
     for value in reachable(sent + [value for value in entry.inputs if value.on_host], onward):
         value.on_host = True
+    for block in entry.nested():
+        _place_empty_buffers(block)
     for op in moves:
         # JAX also marks as moved what is on the device already.
         if op.inputs[0].on_host == (op.opcode == "to-host"):
             op.opcode = "bitcast"
+
+
+def _place_empty_buffers(block: Block) -> None:
+    """An array that serves only to be filled on the host starts out there."""
+    on_gpu = {value for value in block.outputs if not value.on_host}
+    for op in reversed(block.ops):
+        filled = op.outputs if op.opcode in ("while", "dynamic-update-slice") else []
+        for value in op.outputs if op.opcode == "broadcast" else ():
+            value.on_host = value not in on_gpu
+        on_gpu.update(value for value, result in zip_longest(op.inputs, filled) if not (result and result.on_host))
 
 
 def _carried(op: Op) -> list[tuple[Value, Value]]:

@@ -12,7 +12,7 @@ from sharding.hlo.module import Computation, Instruction, Module
 from sharding.hlo.shapes import ARRAY, parse_shape
 from sharding.hlo.syntax import STRING, closing_parenthesis, open_brackets, parse_attributes
 
-HOW_TO_DUMP = "Save `jitted.lower(*args).compile().as_text()`, or run with XLA_FLAGS=--xla_dump_to=DIR and give DIR."
+HOW_TO_DUMP = "Run with XLA_FLAGS=--xla_dump_to=DIR and give DIR, or save `jitted.lower(*args).compile().as_text()`."
 
 _NAME = r"[\w.\-]++"
 _MODULE = re.compile(r"(?m)(?:^|(?<=[ \t\]]))HloModule[ \t]++([^\s,]++)(?=[ \t]*+(?:,|$))")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sharding.hlo.graph import Block, Op, Value
+from sharding.hlo.graph import COLLECTIVES, Block, Op, Value
 from sharding.hlo.module import Computation, Instruction, Module
 from sharding.hlo.shapes import Shape
 
@@ -111,7 +111,8 @@ class _Builder:
             if opcode == "fusion":
                 op.outputs = self.inline(instruction.called[0], operands, inside, op.inner)
                 op.inner = [part for inner in op.inner for part in inner.inner or [inner]]
-                ops.append(op)
+                # A fusion around a collective only tells it where its slices lie.
+                ops += _around_collective(op) or [op]
                 return op.outputs
             op.blocks = tuple(self.block(callee, inside) for callee in instruction.called)
         op.outputs = [Value(leaf, op, leaf.on_host) for leaf in shape.leaves]
@@ -140,6 +141,14 @@ class _Builder:
         done.outputs = [Value(value.shape, done, value.on_host) for value in started.results]
         ops.append(done)
         return done.outputs
+
+
+def _around_collective(fusion: Op) -> list[Op]:
+    if not any(op.opcode in COLLECTIVES for op in fusion.inner):
+        return []
+    for op in fusion.inner:
+        op.scope = op.scope or fusion.scope
+    return fusion.inner
 
 
 def _fresh(shape: Shape) -> list[Value]:

@@ -7,6 +7,7 @@ from typing import Literal
 from roofline.errors import InputError
 from roofline.ledger import Ledger
 from sharding.hlo.attention import fuse_attention, has_marked_attention
+from sharding.hlo.backends import backend_notes
 from sharding.hlo.collector import collector_paused
 from sharding.hlo.fusion import fuse
 from sharding.hlo.graph import Block
@@ -85,7 +86,7 @@ def _dataflow(module: Module, topology: Topology) -> Block:
         assign_regions(entry)
     else:
         simplify(entry, topology)
-        place_on_host(entry)
+        place_on_host(module, entry)
     count_trips(entry, {})
     assign_phases(entry)
     return entry
@@ -103,5 +104,5 @@ def _ledger(tally: Tally, memory: Memory, source: Source) -> Ledger:
         host_bytes=memory.host_bytes,
         scheduled=tally.module.scheduled,
         unknown=tuple(dict.fromkeys(tally.unknown)),
-        notes=tuple(dict.fromkeys(tally.notes)),
+        notes=(*backend_notes(tally.module), *dict.fromkeys(tally.notes)),
     )

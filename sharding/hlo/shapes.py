@@ -12,7 +12,7 @@ _TOKEN = re.compile(rf"/\*[^*]*+\*/|({ARRAY}|[^\s,])")
 _PARTS = re.compile(r"(\w+)\[([\d\s,<=]*)\](.*)")
 _BITS = re.compile(r"(?:bf|[fsuc])(\d{1,3})(?:e\d\w*)?")
 _WITHOUT_WIDTH = {"pred": 8, "token": 0, "opaque": 0}
-_HOST_SPACE = "S(5)"
+HOST_SPACE = "S(5)"
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _parse_array(text: str) -> Shape:
     dtype, dims, layout = match.groups()
     bits(dtype)
     # A dynamic dimension, `<=8`, takes the room of its bound.
-    shape = Shape(dtype, tuple(map(int, re.findall(r"\d+", dims))), on_host=_HOST_SPACE in layout)
+    shape = Shape(dtype, tuple(map(int, re.findall(r"\d+", dims))), on_host=HOST_SPACE in layout)
     if math.prod(filter(None, shape.dims)) > MAX_ELEMENTS:
         raise ValueError(f"{text[:40]} is past the limit of {MAX_ELEMENTS:.1e} elements")
     return shape

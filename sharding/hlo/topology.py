@@ -22,8 +22,10 @@ from sharding.hlo.module import Instruction, Module
 from sharding.hlo.syntax import integers
 
 _TILES = re.compile(r"devices=\[([\d,]++)\]")
+_MESH = re.compile(r"mesh<?\[([^\[\]]*+)\]")
+_AXIS_SIZE = re.compile(r"=(\d+)")
 _SEND_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{[\d,{} ]*\}\})')
-_ANNOTATED = re.compile(r'sharding=\{+(?:devices|manual)|xla\.sdy\.|custom_call_target="Sharding"')
+_ANNOTATED = re.compile(r'sharding=\{+(?:devices|manual|mesh)|xla\.sdy\.|custom_call_target="Sharding"')
 _WITH_GLOBAL_IDS = ("all-gather", "all-reduce", "reduce-scatter")
 
 _Spelling = tuple[str, str]  # what the ids are, and the attribute's text
@@ -127,8 +129,10 @@ def _device_count(module: Module, replicas: int, named: list[Members | None], me
 
 
 def _tiled_devices(module: Module) -> int:
-    tilings = {tiles for each in module.instructions() for tiles in _TILES.findall(each.attribute_text)}
-    return check_devices(max((math.prod(integers(tiles)) for tiles in tilings), default=1))
+    texts = [module.attributes.get("frontend_attributes", ""), *(each.attribute_text for each in module.instructions())]
+    counts = {math.prod(integers(tiles)) for text in texts for tiles in _TILES.findall(text)}
+    counts |= {math.prod(map(int, _AXIS_SIZE.findall(axes))) for text in texts for axes in _MESH.findall(text)}
+    return check_devices(max(counts, default=1))
 
 
 def check_partitioned(module: Module, devices: int) -> None:

@@ -141,6 +141,13 @@ def test_marked_attention_is_one_kernel_with_no_scores_in_memory():
     assert kernel.bytes == ledger.memory_bytes == 4 * MIB
 
 
+def test_the_cpu_compilers_final_program_comes_with_a_warning():
+    text = jax.jit(lambda x: jnp.sin(x @ x)).lower(array(64, 64, dtype=jnp.bfloat16)).compile().as_text()
+    ledger = read_module(parse_module(text)).ledger
+    assert ledger.flops("matmul") == 2 * 64**3
+    assert "CPU compiler's final program" in ledger.notes[0]
+
+
 def xla_and_our_flops(fn, *args):
     lowered = jax.jit(fn).lower(*args)
     ours = read_module(parse_module(lowered.as_text(dialect="hlo"))).ledger

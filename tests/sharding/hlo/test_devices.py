@@ -146,3 +146,9 @@ def test_a_permutes_groups_are_the_devices_that_its_pairs_connect(targets, sende
 def test_a_module_that_is_not_partitioned_is_refused(annotation):
     with pytest.raises(InputError, match="not partitioned yet"):
         ledger_of(f"x = f32[8,8] parameter(0), {annotation}\n y = f32[8,8] add(x, x)", header="num_partitions=4")
+
+
+def test_a_mesh_in_the_header_shows_that_a_module_is_not_for_one_device():
+    header = 'frontend_attributes={xla.sdy.meshes={mesh = #sdy.mesh<["a"=4, "b2"=2]>}}'
+    with pytest.raises(InputError, match=r"not partitioned yet.* all 8 devices"):
+        ledger_of("x = f32[8] parameter(0)", header=header)

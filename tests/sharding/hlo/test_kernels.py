@@ -196,6 +196,23 @@ def test_both_shapes_of_a_started_all_reduce(started):
     assert (reduction.bytes, reduction.dtype) == (40, "f32")
 
 
+def test_a_collective_inside_a_fusion_is_still_a_collective():
+    above = """
+        sliced {
+          p = f32[128] parameter(0)
+          half = f32[64] slice(p), slice={[0:64]}
+          ROOT r = f32[16] reduce-scatter(half), channel_id=1, dimensions={0}, to_apply=add
+        }"""
+    entry = "x = f32[128] parameter(0)\n y = f32[16] fusion(x), kind=kCustom, calls=sliced"
+    (scatter,) = ledger_of(entry, above=above, header=SCHEDULED + ", num_partitions=4").collectives
+    assert (scatter.kind, scatter.bytes) == ("reduce-scatter", 256)
+
+
+def test_a_tpus_module_says_what_holds_for_a_gpu():
+    header = SCHEDULED + ", entry_computation_layout={(f32[8]{0:T(128)})->f32[8]{0:T(128)}}"
+    assert "compiled for a TPU" in ledger_of("x = f32[8] parameter(0)", header=header).notes[0]
+
+
 def test_a_copy_between_memory_spaces_is_a_transfer():
     entry = """
         x = f32[256]{0:S(5)} parameter(0)

@@ -55,3 +55,34 @@ def test_a_counter_that_does_not_step_evenly_is_unknown():
 def test_a_stated_count_is_taken():
     ledger = loop(0, None, 1, "LT", config=', backend_config={"known_trip_count":{"n":"7"}}').ledger
     assert (ledger.unknown, {kernel.count for kernel in ledger.kernels}) == ((), {7})
+
+
+def test_a_stack_that_is_filled_from_the_host_lies_there():
+    state = "(s32[], f32[256], f32[8,256], f32[8,256])"
+    above = f"""
+        condition {{
+          s = {state} parameter(0)
+          end = s32[] constant(8)
+          ROOT go = pred[] compare(s#0, end), direction=LT
+        }}
+        body {{
+          s = {state} parameter(0)
+          zero = s32[] constant(0)
+          one = s32[] constant(1)
+          i = s32[] add(s#0, one)
+          row = f32[1,256] reshape(s#1)
+          sent = f32[1,256] custom-call(row), custom_call_target="MoveToHost"
+          there = f32[8,256] dynamic-update-slice(s#2, sent, s#0, zero)
+          here = f32[8,256] dynamic-update-slice(s#3, row, s#0, zero)
+          ROOT t = {state} tuple(i, s#1, there, here)
+        }}"""
+    entry = f"""
+        x = f32[256] parameter(0)
+        start = s32[] constant(0)
+        zero = f32[] constant(0)
+        empty = f32[8,256] broadcast(zero), dimensions={{}}
+        init = {state} tuple(start, x, empty, empty)
+        loop = {state} while(init), condition=condition, body=body"""
+    ledger = reading_of(entry, above=above).ledger
+    assert [(each.bytes, each.count) for each in ledger.transfers] == [(1024, 8)]
+    assert (ledger.host_bytes // 1024, ledger.memory_bytes // 1024) == (8 + 1, 8 + 1)  # a stack and a row in each

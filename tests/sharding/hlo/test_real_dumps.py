@@ -97,6 +97,11 @@ def test_offloaded_activations_are_held_by_the_host(read):
     assert ledger.host_bytes == pytest.approx(saved, 0.05)
 
 
+def test_only_the_tpus_module_has_a_note_on_its_backend(read):
+    assert "TPU" in read("tpu_x8_fsdp_train_sparsecore.after").ledger.notes[0]
+    assert read(MAXTEXT).ledger.notes == read(PAX).ledger.notes == ()
+
+
 def test_fixtures(read):
     assert read("fixture_cublaslt_f8").ledger.flops("matmul") == 8192
     assert read("fixture_cudnn_fmha_fwd_bwd").ledger.flops("attention") == 3.5 * 4 * 2 * 6 * 1024**2 * 64 / 2
