@@ -60,6 +60,7 @@ class Level:
     bytes_per_s: float  # per GPU, in one direction
     efficiency: float
     hop_s: float
+    cards: float = math.inf  # the most network cards of a domain that one collective drives: NCCL has few channels
     all_reduce_gain: float = 1.0  # from reducing in the switch (SHARP)
 
 
@@ -174,6 +175,7 @@ def _levels(description: dict[str, Any], fitted: dict[str, Any]) -> tuple[Level,
             bytes_per_s=table["gb_s"] * GB / ratio,
             efficiency=table.get("efficiency", fitted[f"{kind}_efficiency"]),
             hop_s=table["hop_us"] * 1e-6 if "hop_us" in table else fitted[f"{kind}_hop_s"],
+            cards=fitted["scale_out_cards"] if name == "scale-out" else math.inf,
             all_reduce_gain=fitted["sharp_gain"] if table.get("sharp") else 1.0,
         )
 

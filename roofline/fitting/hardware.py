@@ -27,6 +27,7 @@ PRIORS: dict[Key, Prior] = {
     ("network", "nvlink_hop_s"): Prior(1e-6, 1),
     ("network", "scale_out_efficiency"): Prior(0.9, 0.3, share=True),
     ("network", "scale_out_launch_s"): Prior(50e-6, 1),
+    ("network", "scale_out_cards"): Prior(12, 0.5),
     ("network", "sharp_gain"): Prior(1.3, 0.2),
 }
 PRIORS |= {("architectures", name, "matmul_efficiency"): Prior(0.8, 1, share=True) for name in ARCHITECTURES}

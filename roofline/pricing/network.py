@@ -84,7 +84,9 @@ class Network:
             # A real ring takes nearly the whole buffer out of every unit; the book sends only what others lack,
             # and so does NCCL's all-reduce between two nodes.
             ring = (index > 0 and not self.ideal) & (units > (2 if kind == "all-reduce" else 1))
-            share = (1 - 1 / np.where(ring, size, siblings)) / members
+            share = (1 - 1 / np.where(ring, size, siblings)) / (
+                members if self.ideal else np.minimum(members, level.cards)
+            )
         if kind == "all-reduce":
             share = share * (2 if self.ideal else 2 / level.all_reduce_gain)
         return share / (level.bytes_per_s * (1 if self.ideal else level.efficiency * self.speed))
