@@ -12,14 +12,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from experiments import cli
+from experiments import cli, visuals
 from experiments.compiling import compile_count, confirm, define_compiling
 from experiments.flags import Flags, Options, parse_count_or_all, parse_counts
 from experiments.job_flags import cluster_from, define_cluster, define_job, job_from
-from experiments.output import Result, define_output, progress
+from experiments.output import Result, define_output, progress, tell
 from experiments.sweeping.documents import csv_row, sweep_document
-from experiments.sweeping.question import Question
+from experiments.sweeping.question import Question, Row
 from experiments.sweeping.ranking import Sweep
 from experiments.sweeping.scaling import Point, Scaling
 from experiments.sweeping.tables import sweep_parts
@@ -27,6 +28,7 @@ from roofline.errors import InputError
 from roofline.layout import Layout
 from roofline.models import load_model
 from roofline.search import Space
+from roofline.text import counted
 from roofline.validity import check_gpus
 
 GPUS = 64
@@ -55,21 +57,23 @@ def run(options: Options) -> Result:
         return _scaling(questions, space, options)
     sweep = _search(questions[0], space, options).compiled(partial(confirm, options), compile_count(options))
     listed = sweep.shown(options.top or TOP[options.format], exactly=bool(options.top))
-
-    def document() -> dict:
-        shown = sweep.shown(options.top or TOP["html"], exactly=bool(options.top)) if options.html else listed
-        if not (options.html or options.plot):
-            return sweep_document(sweep, shown)
-        from experiments.visuals import regime_map
-
-        return sweep_document(sweep, shown) | {"regime_map": regime_map([row.report for row in shown.values()], space)}
-
+    if not sweep.recommended and options.format != "csv":
+        tell("Nothing fits. Looking for the fewest GPUs that would do...")
     return Result(
-        document=document,
+        document=partial(_document, sweep, listed, options),
         parts=sweep_parts(sweep, listed),
         rows=({"rank": rank} | csv_row(row) for rank, row in listed.items()),
         report=(sweep.recommended or sweep.rows[0]).report,
     )
+
+
+def _document(sweep: Sweep, listed: dict[int, Row], options: Options) -> dict[str, Any]:
+    if not (options.html or options.plot):
+        return sweep_document(sweep, listed)
+    shown = sweep.shown(TOP["html"]) if options.html and not options.top else listed
+    tell(f"Drawing {counted(len(shown), 'layout')}...")
+    regimes = visuals.regime_map([row.report for row in shown.values()], sweep.space)
+    return sweep_document(sweep, shown) | {"regime_map": regimes}
 
 
 def _questions(options: Options) -> Iterator[Question]:

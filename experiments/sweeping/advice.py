@@ -53,9 +53,9 @@ def _why(sweep: Sweep, best: Row) -> str:
     largest = sorted(shares.items(), key=lambda item: -item[1])[:NAMED]
     lost = [f"{share:.0%} to {cause}" for cause, share in largest if share >= 0.005]
     losses = f"It loses {_listed(lost)}." if lost else "It loses next to nothing."
-    if len(sweep.rows) > 1 and report.bound != "communication":
-        return f"It wins because it stays {regime(report)}, with {useful:.0%} of a step in useful kernels. {losses}"
-    return f"It is {regime(report)}, with {useful:.0%} of a step in useful kernels. {losses}"
+    keeps_up = len(sweep.rows) > 1 and report.bound != "communication"
+    lead = "It wins because the network keeps up and little is wasted: it" if keeps_up else "It"
+    return f"{lead} is {regime(report)}, with {useful:.0%} of a step in useful kernels. {losses}"
 
 
 def _against(sweep: Sweep, best: Row) -> str:
