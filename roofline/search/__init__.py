@@ -1,8 +1,10 @@
 """Finds the best layouts, by pricing the formulas' ledger over whole grids of them."""
 
+import contextlib
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from roofline.cluster import Cluster
@@ -109,11 +111,12 @@ def fewest_gpus(
     floor = max(at_least, math.ceil(8 * job.model.params / cluster.gpu.memory_bytes))
     whole_nodes = {count for count in divisors(8 * job.batch) if count <= 8 or count % 8 == 0}
     counts = whole_nodes | {size << shift for size in (1, 3) for shift in range(20)}
+    leanest = {"remat": ("full",), "offload": ("optimizer+activations",), "microbatch": (1,), "virtual": (1,)}
+    lean = replace(space, pins=space.pins | {key: value for key, value in leanest.items() if not space.mentions(key)})
+    find = partial(search, job, cluster, stack=stack, memory_margin=memory_margin)
     for gpus in sorted(count for count in counts if floor <= count <= min(MAX_GPUS, 64 * floor)):
-        try:
-            best = search(job, cluster, gpus, stack=stack, space=space, memory_margin=memory_margin).best[0]
-        except InputError:
-            continue
-        if best.fits:
-            return best
+        with contextlib.suppress(InputError):  # no layout is valid on this many
+            if (fitting := find(gpus, space=lean).best[0]).fits:
+                fastest = find(gpus, space=space).best[0]
+                return fastest if fastest.fits else fitting
     return None
