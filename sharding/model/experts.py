@@ -83,7 +83,7 @@ class ExpertMatrices(nnx.Module):
     def __call__(self, x: Array, place: Placement) -> Array:
         """The product alone: a bias has to wait until partial products are summed."""
         with jax.named_scope(self.name):
-            y = matmul(x, self.kernel.get_value(), place.job.precision == "fp8")
+            y = matmul(x, self.kernel.get_value(), place)
             return place.constrain(y, "worker", "routed")
 
 

@@ -9,10 +9,17 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from sharding.model.placement import Placement
 
-def matmul(x: Array, w: Array, fp8: bool, input_kept_as: str = "elementwise") -> Array:
-    """[..., tokens, inputs] × [..., inputs, outputs]. The backward pass reads the input by its remat name."""
-    return _fp8_matmul(input_kept_as, x, w) if fp8 else contract(checkpoint_name(x, input_kept_as), w, -1, -2)
+
+def matmul(x: Array, w: Array, place: Placement, *, exact: bool = False, input_kept_as: str = "elementwise") -> Array:
+    """[..., tokens, inputs] × [..., inputs, outputs]. `exact` keeps the product out of fp8.
+
+    The backward pass reads the input, in the form in which it was multiplied, by its remat name.
+    """
+    if place.job.precision == "fp8" and not exact:
+        return _fp8_matmul(input_kept_as, x, w)
+    return contract(checkpoint_name(x, input_kept_as), w, -1, -2)
 
 
 def contract(a: Array, b: Array, along_a: int, along_b: int, dtype: DTypeLike | None = None) -> Array:
@@ -35,22 +42,20 @@ def _narrow(x: Array, dtype: DTypeLike) -> _Scaled:
 
 
 def _product(a: _Scaled, b: _Scaled, along_a: int, along_b: int, dtype: DTypeLike) -> Array:
-    def narrow(x: Array, y: Array) -> Array:
-        return contract(x, y, along_a, along_b, dtype)
-
-    def widened(x: Array, y: Array) -> Array:  # left alone, XLA's CPU backend sums them in float16, which overflows
-        return narrow(x.astype(dtype), y.astype(dtype))
-
-    return (lax.platform_dependent(a.values, b.values, cpu=widened, default=narrow) * (a.scale * b.scale)).astype(dtype)
+    return (contract(a.values, b.values, along_a, along_b, dtype) * (a.scale * b.scale)).astype(dtype)
 
 
 def _forward(input_kept_as: str, x: Array, w: Array) -> tuple[Array, tuple[_Scaled, Array]]:
-    narrow = jax.tree.map(lambda part: checkpoint_name(part, input_kept_as), _narrow(x, jnp.float8_e4m3fn))
-    return _product(narrow, _narrow(w, jnp.float8_e4m3fn), -1, -2, x.dtype), (narrow, w)
+    narrow = _narrow(x, jnp.float8_e4m3fn)
+    # Saved as bytes: JAX 0.10 rounds a saved float as if it had infinities, which turns e4m3's top values into NaN.
+    saved = _Scaled(lax.bitcast_convert_type(narrow.values, jnp.uint8), narrow.scale)
+    saved = jax.tree.map(lambda part: checkpoint_name(part, input_kept_as), saved)
+    return _product(narrow, _narrow(w, jnp.float8_e4m3fn), -1, -2, x.dtype), (saved, w)
 
 
 def _backward(_: str, saved: tuple[_Scaled, Array], dy: Array) -> tuple[Array, Array]:
-    x, w = saved[0], _narrow(saved[1], jnp.float8_e4m3fn)
+    x = _Scaled(lax.bitcast_convert_type(saved[0].values, jnp.float8_e4m3fn), saved[0].scale)
+    w = _narrow(saved[1], jnp.float8_e4m3fn)
     gradient = _narrow(dy, jnp.float8_e5m2)  # gradients need range more than precision
     return _product(gradient, w, -1, -1, dy.dtype), _product(x, gradient, -2, -2, dy.dtype)
 

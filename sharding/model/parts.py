@@ -61,7 +61,7 @@ class Linear(nnx.Module):
                 x = place.gather(x, self.shards)
             # Attention saves its own output, so the projection that follows has no need to.
             input_kept_as = "nothing" if self.kept_as == "out" else "elementwise"
-            y = matmul(x, self.kernel.get_value(), place.job.precision == "fp8" and not exact, input_kept_as)
+            y = matmul(x, self.kernel.get_value(), place, exact=exact, input_kept_as=input_kept_as)
             if self.split == "inputs":
                 y = place.scatter(y, self.shards)
             return checkpoint_name(y if self.bias is None else y + per_token(self.bias, y), self.kept_as)

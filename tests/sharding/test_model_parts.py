@@ -32,8 +32,8 @@ def normal(*shapes):
     return [rng.standard_normal(shape).astype(np.float32) for shape in shapes]
 
 
-def one_device(model, **job):
-    return Placement(Job(model, 1, 12, "fp32", **job), Layout(), Mesh(np.array(jax.devices()[:1]), "all"))
+def one_device(model, precision="fp32", **job):
+    return Placement(Job(model, 1, 12, precision, **job), Layout(), Mesh(np.array(jax.devices()[:1]), "all"))
 
 
 def test_the_flax_model_has_the_published_parameter_counts(shared):
@@ -137,8 +137,10 @@ def test_fp8_products_are_scaled_into_range_and_rounded():
     x, dy = 1e4 * x, 1e-8 * dy  # past the largest e4m3, and below the smallest e5m2
 
     def both_ways():
-        y, pull_back = jax.vjp(lambda x, w: matmul(x, w, fp8=True), x, w)
-        return y, *pull_back(dy)
+        y, pull_back = jax.vjp(
+            lambda x, w: matmul(x, w, one_device(TOY, "fp8")), x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)
+        )
+        return [array.astype(jnp.float32) for array in (y, *pull_back(dy.astype(jnp.bfloat16)))]
 
     for found, exact in zip(jax.jit(both_ways, compiler_options=QUICK)(), (x @ w, dy @ w.T, x.T @ dy), strict=True):
         assert 0.01 < np.linalg.norm(found - exact) / np.linalg.norm(exact) < 0.1

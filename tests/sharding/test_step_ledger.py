@@ -97,6 +97,7 @@ def test_the_spmd_pipeline_counts_its_bubble_and_names_the_experts_axis():
 
 def test_fp8_reaches_the_layers_matmuls_but_not_the_head_or_the_router():
     ledger, _ = compiled(Case("mixtral-8x7b", "dp=8,cp=2,tp=4,ep=4,etp=4,zero=1,remat=up", precision="fp8"))
+    assert not ledger.notes
     for kernel in (kernel for kernel in ledger.kernels if kernel.kind == "matmul"):
         assert kernel.dtype.startswith("f8") == (kernel.part != "head" and "router" not in kernel.scope), kernel.scope
 
