@@ -156,12 +156,12 @@ class Report:
         """`bytes` is one run's full buffer; `time_s` and `exposed_s` are over all the runs of a step."""
         price, rows = self.price, []
         for each, run_s, exposed_s in zip(self.ledger.collectives, price.collective_s, price.exposed_s, strict=True):
-            rates = price.network.rates(each)
+            outermost = max(sum(units > 1 for units in price.network.spans(each.groups)) - 1, 0)
             rows.append(
                 {"kind": each.kind, "axes": list(each.axes), "group_size": int(each.groups.size), "dtype": each.dtype}
                 | {"bytes": _number(each.bytes), "count": _number(each.count), "sent_bytes": _number(each.sent_bytes)}
                 | {"time_s": float(run_s * each.count), "exposed_s": exposed_s, "phase": each.phase, "part": each.part}
-                | {"network": self.cluster.levels[rates.levels.index(rates.slowest)].name}
+                | {"network": self.cluster.levels[outermost].name}
                 | {"name": each.name, "where": each.where}
             )
         return rows
