@@ -25,15 +25,15 @@ PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(() => do
 
 
 def open_page(browser: Browser, path: Path) -> tuple[float, float, float]:
-    """Seconds until the page is painted, the CPU seconds of its thread in that time, and those to choose a layout."""
-    page = browser.new_page(offline=True)
-    tools = page.context.new_cdp_session(page)
-    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+    """Seconds until the page is painted, the whole browser's CPU seconds in that time, and those to choose a layout."""
+    page, tools = browser.new_page(offline=True), browser.new_browser_cdp_session()
 
     def busy_s() -> float:
-        metrics = tools.send("Performance.getMetrics")["metrics"]
-        return next(each["value"] for each in metrics if each["name"] == "TaskDuration")
+        return sum(process["cpuTime"] for process in tools.send("SystemInfo.getProcessInfo")["processInfo"])
 
+    page.evaluate(PAINTED)
+    time.sleep(2)  # for the last page's processes to end
+    start_s = busy_s()
     page.goto(path.as_uri())
     page.wait_for_selector("body[data-ready]")
     wall_s, ready_s = page.evaluate(PAINTED), busy_s()
@@ -41,7 +41,7 @@ def open_page(browser: Browser, path: Path) -> tuple[float, float, float]:
     page.evaluate(PAINTED)
     choice_s = busy_s() - ready_s
     page.close()
-    return wall_s, ready_s, choice_s
+    return wall_s, ready_s - start_s, choice_s
 
 
 def main(folder: Path) -> None:

@@ -4,13 +4,14 @@ from collections import defaultdict
 from pathlib import PurePath
 
 from experiments.visuals import palette
-from experiments.visuals.blocks import Bars, Block, Detail, Fill, Note, Notes, Stat, Table, number
+from experiments.visuals.blocks import Bars, Block, Detail, Fill, Note, Notes, Number, Stat, Table, number
 from experiments.visuals.views.mesh import mesh_on_nodes
 from experiments.visuals.views.words import SOURCES, Json, fit, percent, time_unit, whole
 from roofline.units import show_bytes, show_count, show_flops, show_seconds
 
 COLLECTIVES_LISTED = 300
 KERNELS_LISTED = 12
+FIGURES = ("Step time", "MFU", "Tokens/s", "Memory", "Fits", "Bound by")
 
 
 def detail(name: str, report: Json, cluster: Json) -> Detail:
@@ -29,6 +30,18 @@ def stats(report: Json) -> list[Stat]:
         Stat("MFU", percent(report["mfu"]), tokens),
         Stat("Memory", show_bytes(report["memory_bytes"]), f"of {show_bytes(report['capacity_bytes'])}: {fit(report)}"),
         Stat("Bound by", report["bound"], f"on {report['bound_axis']}" if report["bound_axis"] else ""),
+    ]
+
+
+def figures(report: Json) -> list[str | Number]:
+    """A row's cells under `FIGURES`."""
+    return [
+        number(report["step_time_s"], show_seconds),
+        number(report["mfu"], percent),
+        number(report["tokens_per_s"], show_count),
+        number(report["memory_bytes"], show_bytes),
+        "yes" if report["fits"] else "no",
+        report["bound"],
     ]
 
 
@@ -92,7 +105,7 @@ def collectives(report: Json) -> Table:
     if rest := [each for _, members in ranked[COLLECTIVES_LISTED:] for each in members]:
         ranked[COLLECTIVES_LISTED:] = [((f"{len(rest):,} more", "", "", "", "", ""), rest)]
 
-    def figures(members: list[Json]) -> list:
+    def totals(members: list[Json]) -> list:
         runs = sum(each["count"] for each in members)
         size = sum(each["bytes"] * each["count"] for each in members) / (runs or 1)
         times = (number(sum(each[key] for each in members), show_seconds) for key in ("time_s", "exposed_s"))
@@ -102,7 +115,7 @@ def collectives(report: Json) -> Table:
         title="Collectives in a step",
         caption="“Each” is the full buffer of one run; times are over all runs.",
         columns=["Kind", "Axes", "Network", "Phase", "Dtype", "Each", "Runs", "Time", "Exposed", "Source"],
-        rows=[[*key[:-1], *figures(members), key[-1]] for key, members in ranked],
+        rows=[[*key[:-1], *totals(members), key[-1]] for key, members in ranked],
         search_hint="Search, as in: all-gather backward" * (len(ranked) > KERNELS_LISTED),
     )
 

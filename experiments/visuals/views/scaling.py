@@ -20,10 +20,10 @@ from experiments.visuals.blocks import (
     number,
 )
 from experiments.visuals.views.costs import memory_split, time_split
-from experiments.visuals.views.detail import detail
+from experiments.visuals.views.detail import FIGURES, detail, figures
 from experiments.visuals.views.regime_tiles import legend, tile
 from experiments.visuals.views.words import Json, job_text, percent, regime, spaced
-from roofline.units import show_bytes, show_count, show_seconds
+from roofline.units import show_count
 
 NAMES = {"gpus": "GPUs", "batch": "sequences a step", "seq_len": "tokens a sequence", "cluster": "cluster"}
 PHRASES = {"cluster": "{}", "gpus": "{:,} GPUs", "batch": "batch {:,}", "seq_len": "length {:,}"}
@@ -74,8 +74,8 @@ def _curves(title: str, label: str, value: Callable[[Json], float], solved: list
     key = varied[0]
 
     def dot(point: Json) -> Point:
-        figures = f"{show_count(point['tokens_per_s'])} tokens/s, MFU {percent(point['mfu'])}, {regime(point)}"
-        tip = f"{_phrase(point, varied)}\n{spaced(point['name'])}\n{figures}"
+        speed = f"{show_count(point['tokens_per_s'])} tokens/s, MFU {percent(point['mfu'])}, {regime(point)}"
+        tip = f"{_phrase(point, varied)}\n{spaced(point['name'])}\n{speed}"
         return Point(point[key], value(point), tip, hollow=not point["fits"], layout=solved.index(point))
 
     lines = zip(_lines(solved, varied).items(), palette.styles(), strict=False)
@@ -109,21 +109,15 @@ def _winners(solved: Sequence[Json]) -> Table:
         [
             point["cluster"],
             *(number(point[key]) for key in ("gpus", "batch", "seq_len")),
-            number(point["step_time_s"], show_seconds),
-            number(point["mfu"], percent),
-            number(point["tokens_per_s"], show_count),
-            number(point["memory_bytes"], show_bytes),
-            "yes" if point["fits"] else "no",
-            point["bound"],
+            *figures(point),
             spaced(point["name"]),
         ]
         for point in solved
     ]
-    sizes = ["Cluster", "GPUs", "Batch", "Length"]
     return Table(
         title="The best layout at each point",
         caption="Choose a row to see it in full.",
-        columns=[*sizes, "Step time", "MFU", "Tokens/s", "Memory", "Fits", "Bound by", "Layout"],
+        columns=["Cluster", "GPUs", "Batch", "Length", *FIGURES, "Layout"],
         rows=rows,
         search_hint="Search, as in: tp=8 remat=none",
         facets=["Cluster", "Fits", "Bound by"],

@@ -6,11 +6,11 @@ from experiments.visuals import palette
 from experiments.visuals.blocks import Block, Chart, Curves, Point, Series, Table, View, log_axis, number
 from experiments.visuals.views import scaling
 from experiments.visuals.views.costs import memory_split, time_split
-from experiments.visuals.views.detail import detail, stats
+from experiments.visuals.views.detail import FIGURES, detail, figures, stats
 from experiments.visuals.views.regime_tiles import regime_tiles
 from experiments.visuals.views.rooflines import layouts_roofline
-from experiments.visuals.views.words import SOURCES, Json, gpus_text, job_text, percent, spaced, time_unit
-from roofline.units import GB, show_bytes, show_count, show_seconds
+from experiments.visuals.views.words import SOURCES, Json, gpus_text, job_text, spaced, time_unit
+from roofline.units import GB, show_bytes, show_seconds
 
 
 def view(document: Json) -> View:
@@ -45,12 +45,7 @@ def _ranking(reports: Sequence[Json], ranks: Sequence[int], searched: int) -> Ta
         [
             number(rank),
             spaced(report["label"]) + (f" ({report['landmark']})" if report.get("landmark") else ""),
-            number(report["step_time_s"], show_seconds),
-            number(report["mfu"], percent),
-            number(report["tokens_per_s"], show_count),
-            number(report["memory_bytes"], show_bytes),
-            "yes" if report["fits"] else "no",
-            report["bound"],
+            *figures(report),
             SOURCES[report["source"]],
             spaced(report["name"].removeprefix(report["label"])).strip(),
         ]
@@ -59,7 +54,7 @@ def _ranking(reports: Sequence[Json], ranks: Sequence[int], searched: int) -> Ta
     return Table(
         title="Ranked layouts",
         caption=f"The best settings found for each mesh, among {searched:,} layouts. Choose a row to see it in full.",
-        columns=["#", "Mesh", "Step time", "MFU", "Tokens/s", "Memory", "Fits", "Bound by", "Counts", "Settings"],
+        columns=["#", "Mesh", *FIGURES, "Counts", "Settings"],
         rows=rows,
         search_hint="Search, as in: tp=8 remat=none",
         facets=["Fits", "Bound by", "Counts"],

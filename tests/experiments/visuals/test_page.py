@@ -3,6 +3,7 @@
 import pytest
 
 from experiments.visuals import page_html
+from experiments.visuals.palette import REGIMES
 from roofline.units import show_bytes, show_seconds
 
 RANKING = "table[aria-label='Ranked layouts']"
@@ -78,6 +79,8 @@ def test_a_sweep_leads_with_its_recommendation_and_shows_the_reports_figures(sho
     assert column(page, 6) == [show_bytes(report["memory_bytes"]) for report in reports]
     assert {"HBM", "NVLink", "scale-out"} <= set(card(page, "Roofline").locator("text").all_text_contents())
     assert "the book's boundary" in card(page, "Regime map").inner_text()
+    card(page, "Regime map").locator(f"path[fill='{REGIMES['compute']}']").first.hover(force=True)
+    assert "The book: communication-bound" in page.inner_text(".tip")
 
 
 def test_sorting_goes_by_value_in_both_directions(show, made):
