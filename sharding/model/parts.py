@@ -30,7 +30,7 @@ class Norm(nnx.Module):
         self.bias = make.vector((width,), axes) if kind == "layer" else None
 
     def __call__(self, x: Array) -> Array:
-        with jax.named_scope("norm"):
+        with jax.named_scope("split norm" if len(self.over) > 1 else "norm"):
             y = x.astype(jnp.float32)
             if self.bias is not None:
                 y = y - jnp.mean(y, self.over, keepdims=True)
