@@ -57,7 +57,7 @@ def run(options: Options) -> Result:
     device = None if options.no_benchmarks else _measure()
     if device and not base and (preset := preset_for(device.name)):
         base = load_cluster(preset)
-    applies = bool(device and (not base or is_gpu(device.name, base.gpu)))
+    applies = bool(device and (not base or device.stands_for(base.gpu)))
     notes += _device_notes(device, base, applies, tests)
     description = _describe(base, tests, device if applies else None, notes)
     fitted = build_cluster({"name": options.output.stem} | description, str(options.output))
@@ -77,16 +77,21 @@ def run(options: Options) -> Result:
 
 
 def _read(names: Sequence[str], gpus: int | None) -> tuple[list[Test], list[str]]:
-    paths: list[Path] = []
-    for path in (Path(os.path.expanduser(name)) for name in names):
-        paths += sorted(each for each in path.glob("[!.]*") if each.is_file()) if os.path.isdir(path) else [path]
+    """A folder may hold other files too, but a file that is named has to be a log."""
+    named = [Path(os.path.expanduser(name)) for name in names]
+    paths = (each for path in named for each in (sorted(path.glob("[!.]*")) if os.path.isdir(path) else [path]))
     tests: list[Test] = []
     notes: list[str] = []
     for path in dict.fromkeys(paths):
-        found, remarks = load_tests(path, gpus)
+        try:
+            found, remarks = load_tests(path, gpus)
+        except InputError as error:
+            if path in named:
+                raise
+            found, remarks = [], [f"Left out: {error}"]
         tests, notes = tests + found, notes + remarks
     if names and not tests:
-        raise InputError(f"{' '.join(notes[:3]) or 'The folder is empty.'} Give a test on two or more GPUs.")
+        raise InputError(f"No test on two or more GPUs was found. {' '.join(notes[:3]) or 'The folder is empty.'}")
     return tests, notes
 
 
@@ -124,7 +129,7 @@ def _device_notes(device: Device | None, base: Cluster | None, applies: bool, te
     if not base:
         return [
             f"{here}, so the file describes that one device and no preset's GPU. Its best measured rates stand in "
-            "for its peaks, and its links are taken to be PCIe."
+            "for its peaks, its memory is what JAX may allocate, and its links are taken to be PCIe."
         ]
     if not tests:
         raise InputError(

@@ -31,6 +31,10 @@ class Device:
     compute_capability: str | None = None
     sms: int | None = None
 
+    def stands_for(self, gpu: Gpu) -> bool:
+        """A CPU's rates serve only a file that was written for that CPU."""
+        return self.name == gpu.name if self.platform == "cpu" else is_gpu(self.name, gpu)
+
 
 def _words(name: str) -> set[str]:
     return set(re.findall(r"[a-z]*\d+|[a-z]+", name.lower()))
@@ -39,7 +43,7 @@ def _words(name: str) -> set[str]:
 def is_gpu(name: str, gpu: Gpu) -> bool:
     """Whether a name that the driver gives, such as `NVIDIA A100-SXM4-80GB`, is that of `gpu`."""
     words, wanted = _words(name), _words(gpu.name)
-    return wanted <= words and not (words - wanted) & _OTHER_PRODUCTS
+    return bool(wanted) and wanted <= words and not (words - wanted) & _OTHER_PRODUCTS
 
 
 def preset_for(name: str) -> str | None:
@@ -80,6 +84,6 @@ def describe_device(device: Device) -> dict[str, Any]:
         "bf16_tflops": float(f"{max(flops / 1e12, 1e-3):.4g}"),
         "hbm_gb_s": float(f"{kernel.bytes / time_s / GB:.4g}"),
     }
-    if device.compute_capability:
+    if re.fullmatch(r"\d+\.\d", device.compute_capability or ""):
         gpu["compute_capability"] = device.compute_capability
     return {"gpu": gpu, "scale_out": {"gb_s": 31}}

@@ -143,15 +143,6 @@ def _paced_by_nvlink(test: Test, cluster: Cluster) -> bool:
     return size >= LARGE_BYTES and test.gpus > 2 and time_s < NEARLY * nvlink_s
 
 
-def _why_no_bandwidth(test: Test, cluster: Cluster) -> str | None:
-    """Some tests between domains would give a rate that is far too low for a job's other traffic."""
-    if _paced_by_nvlink(test, cluster):
-        return "NVLink sets much of the pace of an all-reduce on two nodes. Test on more nodes, or add all_gather_perf"
-    if test.kind not in ("all-to-all", "collective-permute") and test.gpus > MAX_HOST_GPUS * domains(test, cluster):
-        return "a ring through whole racks need not use all of their links. Add alltoall_perf"
-    return None
-
-
 def _gaps(tests: Sequence[Test], cluster: Cluster, index: int) -> list[str]:
     name, limit = cluster.levels[index].name, show_bytes(LARGE_BYTES)
     if not tests:
@@ -174,9 +165,14 @@ def fit_network(tests: Sequence[Test], cluster: Cluster) -> tuple[Changes, list[
         cluster, notes = cluster.changed("nvlink", **changes["nvlink"]), notes + remarks
     telling = []
     for test in across:
-        why = _why_no_bandwidth(test, cluster)
-        telling += _sized([test], large=False) if why else [test]
-        notes += [f"{test.origin} does not show scale-out's bandwidth: {why}."] * bool(why)
+        if not _paced_by_nvlink(test, cluster):
+            telling.append(test)
+            continue
+        telling += _sized([test], large=False)
+        notes.append(
+            f"{test.origin} does not show scale-out's bandwidth, because NVLink sets much of the pace of an "
+            "all-reduce on two nodes. Test on more nodes, or add all_gather_perf."
+        )
     if telling:
         changes["scale_out"], remarks = _fit_level(telling, cluster, 1)
         notes += remarks

@@ -18,8 +18,9 @@ SCREEN = Space.parse(
     "cp_kind=all_gather"
 ).pins
 SPLITS = [Space.parse(f"{split},etp=1,ep=1|8|64").pins for split in ("dp=1|8", "fsdp=1|16")]
+NO_PIPELINE = Space.parse("pp=1,dp=1|8,etp=1").pins
 LEANEST = Space.parse("dp=1,microbatch=1,virtual=1,remat=full,schedule=1f1b,cp_kind=ring").pins
-FAMILIES, MESHES = 4, 6
+FAMILIES, MESHES = 4, 5
 FEW_GPUS, FEW_DIVISORS = 16, 16  # within either, the full search of a dense model takes about a second at most
 
 
@@ -43,6 +44,11 @@ def _tried(request: Request, job: Job, gpus: int, pins: Pins) -> list[Choice]:
         return []
 
 
+def _screen(pins: Pins) -> Pins:
+    """Without a pipeline, the largest microbatch can win, as it gathers the weights least often."""
+    return {key: values for key, values in SCREEN.items() if key != "microbatch" or pins.get("pp") != (1,)} | pins
+
+
 def _score(choice: Choice) -> tuple[bool, float]:
     return not choice.fits, choice.step_time_s if choice.fits else choice.memory_bytes
 
@@ -61,14 +67,13 @@ def best_layout(request: Request, job: Job, gpus: int) -> Choice:
 def closed_in_on(request: Request, job: Job, gpus: int) -> Choice:
     """First the sizes of pp, cp and tp, then how dp and fsdp share the rest, then the settings."""
 
-    def leaders(screens: Iterable[Pins], axes: Sequence[str], count: int) -> list[Pins]:
-        choices = sorted((each for pins in screens for each in _tried(request, job, gpus, pins)), key=_score)
+    def leaders(parts: Iterable[Pins], axes: Sequence[str], count: int) -> list[Pins]:
+        choices = sorted((each for pins in parts for each in _tried(request, job, gpus, _screen(pins))), key=_score)
         sizes = dict.fromkeys(tuple((axis, (each.layout.mesh[axis],)) for axis in axes) for each in choices)
         return [dict(each) for each in list(sizes)[:count]]
 
-    splits = SPLITS if not any(map(request.space.mentions, ("dp", "fsdp"))) else [{}]
-    families = leaders((SCREEN | split for split in splits), ("pp", "cp", "tp"), FAMILIES)
-    meshes = leaders((SCREEN | family for family in families), AXES, MESHES)
+    splits = [{}] if any(map(request.space.mentions, ("dp", "fsdp"))) else [*SPLITS, NO_PIPELINE]
+    meshes = leaders(leaders(splits, ("pp", "cp", "tp"), FAMILIES), AXES, MESHES)
     refined = [choice for mesh in meshes for choice in _tried(request, job, gpus, mesh)]
     return min(refined or _search(request, job, gpus, request.space), key=_score)
 

@@ -75,7 +75,9 @@ class Scaling:
             elif self.ladder:
                 break
             gain = _gain(*self.ladder[-2:]) if len(self.ladder) > 1 else 1
-            if gain <= 0 or (gain < STALLED and self.fastest.days_with_failures <= deadline_days):
+            # One slower rung can be the step from one node to two, which larger counts make up for.
+            past_the_best = gain <= 0 and self.fastest not in self.ladder[-2:]
+            if past_the_best or (gain < STALLED and self.fastest.days_with_failures <= deadline_days):
                 break
         if not self.ladder:
             raise InputError(
@@ -92,7 +94,7 @@ class Scaling:
         one = Setup(self.request, 1)
         best_mfu = self.request.mfu or (2 if one.job.precision == "fp8" else 1)
         at_least = one.flops_per_token * self.tokens / (best_mfu * one.peak_flops * deadline_days * DAY_S)
-        self.climb(at_least, deadline_days)
+        self.climb(at_least if self.request.mfu else 2 * at_least, deadline_days)  # `between` looks below the ladder
         enough = next((run.setup.gpus for run in self.ladder if in_time(run.setup.gpus)), None)
         if not enough:
             return self.fastest

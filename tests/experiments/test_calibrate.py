@@ -102,11 +102,10 @@ def test_a_slow_one_does(run, save):
     assert time_s("cluster.toml", "all-reduce", 16, 8e9) == pytest.approx(8 * 2 * 15 / 16 / 75, rel=0.03)
 
 
-def test_a_ring_through_racks_does_not_set_the_rate_of_each_link(run, save):
+def test_an_all_to_all_over_four_racks_sends_three_quarters_out(run, save):
     racks = {"nodes": 72, "per_node": 4, "gpu": "NVIDIA GB200", "sizes": SIZES[-3:]}
-    assert "do not show any rate" in run(save("all_reduce", 400, **racks), "--no_benchmarks")
-    written = run(save("all_reduce", 400, **racks), save("alltoall", 40 / 0.75, **racks), "--no_benchmarks")["file"]
-    assert written["scale_out"]["efficiency"] == pytest.approx(0.8, rel=0.02)
+    written = run(save("alltoall", 40 / 0.75, **racks), "--no_benchmarks")["file"]
+    assert written["scale_out"]["efficiency"] == pytest.approx(40 / 50, rel=0.02)
 
 
 @pytest.mark.parametrize("gb_s", [0.12, 90])
@@ -175,6 +174,12 @@ def test_another_devices_rates_never_become_the_clusters(run, save, device, name
     assert "so they are not in the file" in " ".join(document["notes"])
 
 
+def test_a_cpu_is_not_the_gpu_of_a_file_that_names_none(run, device, folder):
+    device("CPU (not a GPU)", tflops=1, gb_s=20, platform="cpu")
+    (folder / "ours.toml").write_text("[gpu]\nbf16_tflops = 9\nmemory_gb = 9\nhbm_gb_s = 9\n[scale_out]\ngb_s = 9\n")
+    assert "only a CPU" in run("--cluster=ours.toml")
+
+
 @pytest.mark.compiler
 def test_on_a_cpu_the_file_says_that_it_is_one(run, monkeypatch):
     monkeypatch.setattr("sharding.measure.WIDTHS", (128, 256))
@@ -206,6 +211,7 @@ def test_bad_input_writes_nothing(run, save, folder):
 def test_the_table_sets_measured_beside_fitted(save, folder, capsys):
     (folder / "logs").mkdir()
     (folder / save("all_gather", 315, latency_us=3)).rename(folder / "logs" / "[bold]x.txt")
+    (folder / "logs" / "README").write_text("From the new nodes.")
     assert cli.run(["calibrate", "logs", "--no_benchmarks"]) == 0
     out = capsys.readouterr().out
     assert "[bold]x.txt" in out
