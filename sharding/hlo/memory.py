@@ -12,6 +12,8 @@ from sharding.hlo.graph import ALIASES, Block, Op, Value
 from sharding.hlo.module import Module
 from sharding.hlo.shapes import Shape
 
+_REARRANGEMENTS = frozenset({"copy", "transpose", "bitcast", "reshape"})
+
 
 @dataclass(frozen=True, kw_only=True)
 class Buffer:
@@ -85,7 +87,9 @@ class _Timeline:
                 continue
             twin = next((old for old in spare if old not in replaced and _same_room(old, value)), None)
             replaced.add(twin)
-            self.allocate(value, op, self.now + bool(twin)).writable = op.opcode != "constant"
+            original = self.home.get(_copied_from(op, value))
+            maker = (original and original.maker) or op  # a copy in another layout is still the same array
+            self.allocate(value, maker, self.now + bool(twin)).writable = op.opcode != "constant"
         self.hold([value for value in op.inputs if value in replaced], self.now)
         self.hold([value for value in op.inputs if value not in replaced], self.now + 1)
 
@@ -132,6 +136,14 @@ def _last_uses(block: Block) -> dict[Value, int]:
             original.update((new, original.get(old, old)) for old, new in zip(op.inputs, op.outputs, strict=False))
     last.update((original.get(value, value), len(block.ops)) for value in block.outputs)
     return last | {value: last[first] for value, first in original.items()}
+
+
+def _copied_from(kernel: Op, value: Value) -> Value:
+    """The operand that a result only rearranges, if it does."""
+    members = kernel.inner or [kernel]
+    while (op := value.producer) and op.opcode in _REARRANGEMENTS and op in members:
+        value = op.inputs[0]
+    return value
 
 
 def _is_elementwise(kernel: Op) -> bool:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roofline.ledger import Unknown
-from tests.sharding.hlo.programs import ledger_of
+from tests.sharding.hlo.programs import ledger_of, reading_of
 
 SCHEDULED = "is_scheduled=true"
 
@@ -211,6 +211,18 @@ def test_a_collective_inside_a_fusion_is_still_a_collective():
 def test_a_tpus_module_says_what_holds_for_a_gpu():
     header = SCHEDULED + ", entry_computation_layout={(f32[8]{0:T(128)})->f32[8]{0:T(128)}}"
     assert "compiled for a TPU" in ledger_of("x = f32[8] parameter(0)", header=header).notes[0]
+
+
+def test_a_copy_in_another_layout_keeps_the_arrays_scope():
+    entry = """
+        x = f32[8,4] parameter(0)
+        w = bf16[8,4] convert(x), metadata={op_name="jit(f)/weights/convert"}
+        t = bf16[4,8] transpose(w), dimensions={1,0}, metadata={op_name="jit(f)/while"}"""
+    buffers = reading_of(entry, header=SCHEDULED).buffers
+    assert [(each.shape.dims, each.scope) for each in buffers[1:]] == [
+        ((8, 4), "jit(f)/weights/convert"),
+        ((4, 8), "jit(f)/weights/convert"),
+    ]
 
 
 def test_a_copy_between_memory_spaces_is_a_transfer():
