@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from sharding.hlo import parse_module, read_module
 from tests.sharding.hlo.programs import array, compiled_ledger, compiled_reading, mesh_of, on
@@ -146,6 +147,26 @@ def test_the_cpu_compilers_final_program_comes_with_a_warning():
     ledger = read_module(parse_module(text)).ledger
     assert ledger.flops("matmul") == 2 * 64**3
     assert "CPU compiler's final program" in ledger.notes[0]
+
+
+def test_offloaded_activations_leave_the_gpu():
+    def layer(x, w):
+        return jnp.sin(checkpoint_name(x @ w, "product")), None
+
+    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=["product"],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+
+    def loss(weights, x):
+        return lax.scan(jax.checkpoint(layer, policy=policy), x, weights)[0].sum()
+
+    ledger = compiled_ledger(jax.grad(loss), array(32, 64, 64), array(8192, 64, sharding=on(mesh_of(x=2), "x")))
+    assert [(each.bytes, each.count) for each in ledger.transfers] == [(MIB, 32)] * 2
+    assert ledger.host_bytes == pytest.approx(32 * MIB, abs=2 * MIB)
+    assert 32 * MIB < ledger.memory_bytes < 40 * MIB  # each layer's input stays
 
 
 def xla_and_our_flops(fn, *args):
