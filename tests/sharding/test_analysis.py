@@ -169,5 +169,5 @@ def test_offloaded_activations_are_on_the_host():
     shapes = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((32, 64, 64), (4096, 64)))
     ledger = sharding.analyze(jax.grad(loss), *shapes).ledger
     products = 32 * 4096 * 64 * 4
-    assert ledger.host_bytes == products
+    assert products <= ledger.host_bytes <= products * 34 / 32  # with a layer or two in transit
     assert sum(each.bytes * each.count for each in ledger.transfers) == 2 * products
