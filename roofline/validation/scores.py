@@ -34,7 +34,7 @@ def spearman(first: Sequence[float], second: Sequence[float]) -> float | None:
     ranks = [
         (np.searchsorted(np.sort(v), v, "left") + np.searchsorted(np.sort(v), v, "right")) for v in (first, second)
     ]
-    return float(np.corrcoef(*ranks)[0, 1]) if all(np.ptp(each) for each in ranks) else None
+    return float(np.corrcoef(np.array(ranks))[0, 1]) if all(np.ptp(each) for each in ranks) else None
 
 
 def _ranking(results: list[Result]) -> dict[str, Any]:

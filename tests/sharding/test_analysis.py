@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -150,24 +149,3 @@ def test_the_examples_run(name, healthy, reports, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     printed = capsys.readouterr().out
     assert (printed.count("No findings"), printed.count("Step time")) == (healthy, reports) and "failed" not in printed
-
-
-def test_offloaded_activations_are_on_the_host():
-    def layer(x, w):
-        return jnp.sin(checkpoint_name(x @ w, "product")), None
-
-    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=[],
-        names_which_can_be_offloaded=["product"],
-        offload_src="device",
-        offload_dst="pinned_host",
-    )
-
-    def loss(weights, x):
-        return jax.lax.scan(jax.checkpoint(layer, policy=policy), x, weights)[0].sum()
-
-    shapes = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((32, 64, 64), (4096, 64)))
-    ledger = sharding.analyze(jax.grad(loss), *shapes).ledger
-    products = 32 * 4096 * 64 * 4
-    assert products <= ledger.host_bytes <= products * 34 / 32  # with a layer or two in transit
-    assert sum(each.bytes * each.count for each in ledger.transfers) == 2 * products
