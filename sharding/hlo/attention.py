@@ -98,7 +98,10 @@ def attention_arithmetic(op: Op) -> Arithmetic:
         return Arithmetic("attention", flops, scores.dtype)
     # The first product gives a block of scores. Of what its loop takes in, the smallest matrices are the keys.
     heads, rows, columns, width = scores.shape
-    sizes = [value.shape.size // (heads * width) for value in first.inputs if value.shape.dtype == scores.dtype]
+    operands = [value.shape for value in first.inputs if value.shape.dtype == scores.dtype]
+    # Values can be narrower than keys, as in latent attention. Only a fusion that flattens both hides the width.
+    wide = [shape for shape in operands if width in shape.dims] or operands
+    sizes = [shape.size // (heads * width) for shape in wide]
     keys = min((size for size in sizes if size >= min(rows, columns)), default=columns)
     queries = max(rows * columns * runs // keys, 1)
     # A window shortens the keys that each query passes over; a causal mask alone leaves the full length.
