@@ -16,7 +16,6 @@ from roofline.stack import FITTED
 from roofline.units import GB
 
 PRESETS = sorted(path.stem for path in (DATA / "clusters").glob("*.toml"))
-USUAL_WATTS_PER_TFLOPS = 0.7  # an H100's, for a GPU whose file gives no power
 MAX_FILE_BYTES = 1_000_000
 
 
@@ -30,7 +29,8 @@ class Gpu:
     fp32_flops: float  # of the vector units
     memory_bytes: float
     hbm_bytes_per_s: float
-    watts: float
+    watts: float  # not a number when the file leaves it out
+    rated_watts_per_tflops: float
     matmul_efficiency: float  # share of the peak that a large matmul reaches in a short benchmark
     fp8_efficiency: float
     watts_per_tflops: float  # of bf16 peak, that it would take to hold a benchmark's clock for good
@@ -43,8 +43,7 @@ class Gpu:
     @cached_property
     def sustained(self) -> float:
         """The share of a benchmark's clock that the power limit allows. Power grows with the cube of the clock."""
-        watts = USUAL_WATTS_PER_TFLOPS * self.bf16_flops / 1e12 if math.isnan(self.watts) else self.watts
-        return np.minimum(watts / (self.watts_per_tflops * self.bf16_flops / 1e12), 1) ** (1 / 3)
+        return np.minimum(self.rated_watts_per_tflops / self.watts_per_tflops, 1) ** (1 / 3)
 
     @property
     def architecture(self) -> str:
@@ -150,19 +149,27 @@ def _on_its_base(description: dict[str, Any]) -> dict[str, Any]:
     return _merged(_on_its_base(_preset(base)), changes)
 
 
+def _most_like(table: dict[str, Any]) -> dict[str, Any]:
+    """The preset GPU nearest in speed, whose generation and power stand in for those that a file leaves out."""
+    gpus = filter(None, (_preset(name).get("gpu") for name in PRESETS))
+    return min(gpus, key=lambda gpu: sum(abs(math.log(gpu[key] / table[key])) for key in ("bf16_tflops", "hbm_gb_s")))
+
+
 def _gpu(table: dict[str, Any], fitted: dict[str, Any]) -> Gpu:
-    capability = str(table.get("compute_capability", "9.0"))
+    like = table if table.keys() >= {"compute_capability", "watts", "sms"} else _most_like(table)
+    capability, powered = str((like | table)["compute_capability"]), table if "watts" in table else like
     measured = {key: value for key, value in table.items() if key.endswith("efficiency")}
     return Gpu(
         name=table.get("name", "GPU"),
         compute_capability=capability,
-        sms=table.get("sms", 132),
+        sms=(like | table)["sms"],
         bf16_flops=table["bf16_tflops"] * 1e12,
         fp8_flops=table.get("fp8_tflops", 0) * 1e12,
         fp32_flops=table.get("fp32_tflops", table["bf16_tflops"] / 16) * 1e12,
         memory_bytes=table["memory_gb"] * GB,
         hbm_bytes_per_s=table["hbm_gb_s"] * GB,
         watts=table.get("watts", math.nan),
+        rated_watts_per_tflops=powered["watts"] / powered["bf16_tflops"],
         **(fitted["kernels"] | fitted["architectures"][architecture(capability)] | measured),
     )
 

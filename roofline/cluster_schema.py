@@ -56,7 +56,11 @@ def _wanted_instead(key: str, value: Any, kind: type) -> str | None:
         return None if type(value) is kind else "text in quotes" if kind is str else "true or false"
     if type(value) not in (kind, int):
         return "a whole number" if kind is int else "a number, in the unit that the key names"
-    low, high = (0, 1e6) if key in ("launch_us", "hop_us", "fp8_tflops") else (1 if key == "ratio" else 1e-3, 1e6)
+    low, high = (
+        (0, 1e6)
+        if key in ("launch_us", "hop_us", "fp8_tflops")
+        else (1 if key == "ratio" or kind is int else 1e-3, 1e6)
+    )
     high = 1 if key.endswith("efficiency") else high
     return None if low <= value <= high else f"from {low:g} to {high:,.0f}, in the unit that the key names"
 

@@ -19,6 +19,9 @@ Part = Literal["layers", "embed", "head", "step"]
 #   tiled     cut into pieces that alternate with the matmul that it feeds (`tp_overlap`)
 Overlap = Literal["blocking", "async", "tiled"]
 
+# The dtype of a matmul that asks for the highest precision. Any other in f32 runs on tensor cores, as TF32.
+EXACT_F32 = "f32 exact"
+
 
 @dataclass(frozen=True)
 class Suspect:

@@ -148,6 +148,8 @@ class Report:
             )
         if self.ledger.source in ("host", "cuda") and self.job and self.price.stack.name != "jax":
             notes.append(f"Counts and memory are those of the JAX program, priced at {self.price.stack.name}'s rates.")
+        if self.job and 0 < self.job.model.positions < self.job.seq_len:
+            notes.append(f"The model has learned only {self.job.model.positions:,} positions, fewer than a sequence.")
         if spilled := self.memory.get("no room on host"):
             notes.append(f"Host memory is full, so {show_bytes(spilled)} of what is offloaded stays on the GPU.")
         return notes

@@ -34,12 +34,32 @@ def load_model(spec: str) -> Model:
         if "layers" in overrides:
             local = dimensions.get("window_layers", 0) / dimensions["layers"]
             dimensions["window_layers"] = round(local * overrides["layers"])
-    return build_model(dimensions | overrides)
+    model = build_model(dimensions | overrides)
+    _check_used(model, overrides)
+    return model
+
+
+def _check_used(model: Model, overrides: dict[str, Any]) -> None:
+    """A dimension of a part that the model lacks would silently change nothing."""
+    needs = {"d_ff": (model.mlp_layers, "every layer has experts. Set d_ff_expert, or dense_layers too")}
+    for key in ("top_k", "d_ff_expert", "shared_experts", "dense_layers"):
+        needs[key] = model.experts, "the model has no experts. Set experts too"
+    for key in ("q_lora_rank", "rope_dim"):
+        needs[key] = model.kv_lora_rank, "the model has no latent attention. Set kv_lora_rank too"
+    for key, (used, why) in needs.items():
+        if overrides.get(key) and not used:
+            raise InputError(f"{key}={overrides[key]} has no effect, since {why}.")
 
 
 def build_model(dimensions: dict[str, Any]) -> Model:
     """Fills in the dimensions that follow from the others."""
-    needed = ["layers", "d_model", "heads", "vocab", *([] if dimensions.get("experts") else ["d_ff"])]
+    needed = [
+        "layers",
+        "d_model",
+        "heads",
+        "vocab",
+        *(["top_k", "d_ff_expert"] if dimensions.get("experts") else ["d_ff"]),
+    ]
     if missing := [key for key in needed if key not in dimensions]:
         raise InputError(f"The model lacks {', '.join(missing)}. Give each as key=value, or start from a preset.")
     width, heads = dimensions["d_model"], max(dimensions["heads"], 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roofline.cluster import Gpu
-from roofline.ledger import Kernel
+from roofline.ledger import EXACT_F32, Kernel
 from roofline.stack import Stack
 from roofline.units import Amount
 
@@ -29,7 +29,7 @@ def is_grouped(kernel: Kernel) -> bool:
 
 
 def peak_flops(kernel: Kernel, gpu: Gpu) -> float:
-    if kernel.kind == "other" or kernel.dtype in ("f64", "c128"):
+    if kernel.kind == "other" or kernel.dtype in (EXACT_F32, "f64", "c128"):
         return gpu.fp32_flops
     if is_fp8(kernel.dtype):
         return gpu.fp8_flops or gpu.bf16_flops

@@ -160,4 +160,4 @@ class Price(Stretches):
         times = {"compute": compute_s - idle_s, "communication": sum(self.exposed_s), "bubble": idle_s + waiting}
         times["offload"] = self.offload_s
         times["overhead"] = 0 if self.ideal else max(self.step_time_s - sum(times.values()), 0)
-        return {cause: float(seconds) for cause, seconds in times.items()}
+        return {cause: max(float(seconds), 0.0) for cause, seconds in times.items()}

@@ -27,6 +27,7 @@ NO_KERNEL = ALIASES | {
     "send-done",
 }
 _RESHAPES = frozenset({"bitcast", "reshape"})
+_SCAN_WORK = 18  # for each element: XLA scans blocks of 16, then their totals
 
 
 def launches(op: Op) -> bool:
@@ -81,7 +82,9 @@ def _plain_flops(op: Op) -> float:
     if opcode in ("reduce-window", "select-and-scatter"):
         window = op.instruction.attributes.get("window", "").partition("size=")[2].partition(" ")[0]
         windows = op.outputs[0] if opcode == "reduce-window" else op.inputs[1]
-        return windows.shape.size * math.prod(integers(window))
+        # A window as long as an axis that the result keeps is a cumulative sum, which GPUs do as a tree.
+        sizes = zip(integers(window), windows.shape.dims, strict=False)
+        return windows.shape.size * math.prod(min(size, _SCAN_WORK) if size == kept else size for size, kept in sizes)
     if opcode == "sort":
         shape = op.inputs[0].shape
         return shape.size * math.log2(max(shape.dims[op.instruction.integers("dimensions")[0]], 1))

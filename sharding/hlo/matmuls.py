@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from roofline.ledger import EXACT_F32
 from sharding.hlo.graph import Op
 from sharding.hlo.module import Instruction
 from sharding.hlo.shapes import Shape
@@ -34,7 +35,7 @@ def dot(op: Op) -> Arithmetic:
             batch, k = batch * groups, -(-k // groups)
         elif group_dims:
             batch, m = batch * groups, -(-m // groups)
-    return Arithmetic("matmul", flops, _operand_dtype(op), (batch, m, n, k))
+    return _matmul(op, flops, (batch, m, n, k))
 
 
 def gemm(op: Op) -> Arithmetic:
@@ -48,7 +49,7 @@ def gemm(op: Op) -> Arithmetic:
         integers(setting(config, "lhs_batch_dimensions") or ""),
         (len(lhs.dims) - 1,) if contracting is None else integers(contracting),
     )
-    return Arithmetic("matmul", 2 * math.prod(shape), lhs.dtype, shape)
+    return _matmul(op, 2 * math.prod(shape), shape)
 
 
 def _extent(shape: Shape, dims: tuple[int, ...]) -> int:
@@ -60,10 +61,14 @@ def _product_shape(lhs: Shape, rhs: Shape, batch: tuple[int, ...], inner: tuple[
     return b, lhs.size // (b * k), rhs.size // (b * k), k
 
 
-def _operand_dtype(op: Op) -> str:
-    """The wider operand's type: tensor cores take two of a kind."""
-    shapes = [value.shape for value in op.inputs[:2]]
-    return max(shapes, key=lambda shape: shape.bytes / max(shape.size, 1)).dtype
+def _matmul(op: Op, flops: float, shape: tuple[int, int, int, int]) -> Arithmetic:
+    """Its type is the wider operand's, since tensor cores take two of a kind."""
+    operands = [value.shape for value in op.inputs[:2]]
+    dtype = max(operands, key=lambda operand: operand.bytes / max(operand.size, 1)).dtype
+    precision = "".join(op.instruction.attributes.get(key, "") for key in ("operand_precision", "backend_config"))
+    if dtype == "f32" and "highest" in precision.lower():
+        dtype = EXACT_F32
+    return Arithmetic("matmul", flops * (4 if dtype in ("c64", "c128") else 1), dtype, shape)
 
 
 def convolution(op: Op) -> Arithmetic:
@@ -87,7 +92,7 @@ def convolution(op: Op) -> Arithmetic:
     )
     flops = 2 * sizes[2]["b"] * sizes[2]["f"] * sizes[1]["i"] * taps
     shape = (groups, sizes[2]["b"] * positions, max(sizes[2]["f"] // groups, 1), -(-sizes[1]["i"] * taps // positions))
-    return Arithmetic("matmul", flops, _operand_dtype(op), shape)
+    return _matmul(op, flops, shape)
 
 
 def _window(instruction: Instruction, rank: int) -> list[tuple[int, ...]]:

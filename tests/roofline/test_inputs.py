@@ -76,6 +76,15 @@ def test_a_cluster_of_ones_own(tmp_path, encoding):
     assert [level.bytes_per_s for level in cluster.levels] == [200e9, 12.5e9]
 
 
+@pytest.mark.parametrize("name", ["a100-80", "b200"])
+def test_a_gpu_given_by_its_rates_alone_is_priced_like_its_preset(tmp_path, name):
+    preset, path = load_cluster(name), tmp_path / "bare.toml"
+    rates = {key: preset.description["gpu"][key] for key in ("bf16_tflops", "memory_gb", "hbm_gb_s")}
+    path.write_text(tomli_w.dumps({"gpu": rates, "scale_out": {"gb_s": 50}}))
+    gpu = load_cluster(path).gpu
+    assert (gpu.sustained, gpu.matmul_efficiency) == (preset.gpu.sustained, preset.gpu.matmul_efficiency)
+
+
 def test_a_base_fills_in_the_rest(tmp_path):
     path = tmp_path / "slow.toml"
     path.write_text('base = "h100"\n[scale_out]\ngb_s = 25')

@@ -127,6 +127,8 @@ def test_bad_configs(tmp_path, config, message):
     [
         ("lama3-8b", "Did you mean 'llama3-8b'"),
         ("llama3-8b,layer=2", "Did you mean 'layers'"),
+        ("mixtral-8x7b,d_ff=1024", "has no effect, since every layer has experts. Set d_ff_expert"),
+        ("llama3-8b,experts=8", "lacks top_k, d_ff_expert"),
         ("layers=2", "lacks d_model"),
         ("llama3-8b,kv_heads=5", "must divide its heads"),
         ("missing/config.json", "Cannot read"),

@@ -73,8 +73,11 @@ def test_large_dense_models_take_tp_in_a_node_and_pp_across():
     assert layout.dp * layout.fsdp >= 32
 
 
-def test_mixtures_prefer_experts_to_tensors():
-    layout = best("deepseek-v3", 2048, 15360, only="cp=1", cluster=load_cluster("h800")).best[0].layout
+@pytest.mark.parametrize(
+    ("model", "gpus", "batch", "stack"), [("gpt-oss-120b", 256, 1024, "jax"), ("deepseek-v3", 2048, 15360, "megatron")]
+)
+def test_mixtures_prefer_experts_to_tensors(model, gpus, batch, stack):
+    layout = best(model, gpus, batch, only="cp=1", stack=stack).best[0].layout
     assert layout.ep >= 8 > layout.tp
 
 

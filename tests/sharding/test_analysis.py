@@ -94,7 +94,9 @@ def test_a_script_with_one_device_and_no_guard_is_left_as_it_was(tmp_path):
     )
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(ROOT)}
     run = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, cwd=tmp_path, env=environment)
-    assert (run.stdout, run.stderr) == ("1 512 all-reduce True\n", "")
+    # With the cuda extra installed and no driver, JAX's plugin logs that when JAX starts.
+    ours = [line for line in run.stderr.splitlines() if not any(mark in line for mark in ("absl::", "cudart_stub"))]
+    assert (run.stdout, ours) == ("1 512 all-reduce True\n", [])
 
 
 def test_a_dump_gives_the_functions_report_without_jax(tmp_path):
@@ -149,3 +151,18 @@ def test_the_examples_run(name, healthy, reports, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     printed = capsys.readouterr().out
     assert (printed.count("No findings"), printed.count("Step time")) == (healthy, reports) and "failed" not in printed
+
+
+def test_a_cumulative_sum_is_linear_and_bound_by_memory():
+    report = sharding.analyze(lambda x: jnp.cumsum(x, 1), jax.ShapeDtypeStruct((8192, 8192), jnp.float32), ideal=True)
+    assert report.step_time_s == pytest.approx(2 * 4 * 8192**2 / 3352e9)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "rate"),
+    [("float32", None, 989e12 / 2), ("float32", "highest", 67e12), ("complex64", None, 989e12 / 2 / 4)],
+)
+def test_wide_matmuls_run_at_their_own_rates(dtype, precision, rate):
+    x = jax.ShapeDtypeStruct((8192, 8192), dtype)
+    report = sharding.analyze(lambda a, b: jnp.matmul(a, b, precision=precision), x, x, ideal=True)
+    assert report.step_time_s == pytest.approx(2 * 8192**3 / rate)
