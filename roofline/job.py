@@ -37,7 +37,10 @@ class Job:
 
     @property
     def model_flops(self) -> float:
-        return self.tokens * self.model.flops_per_token(self.seq_len)
+        """Less the experts' work on tokens that find no slot."""
+        model = self.model
+        routed = 6 * model.moe_layers * model.top_k * sum(matrix.size for matrix in model.expert)
+        return self.tokens * (model.flops_per_token(self.seq_len) - routed * max(1 - self.capacity_factor, 0))
 
     @property
     def dtype(self) -> str:

@@ -150,6 +150,8 @@ class Report:
             notes.append(f"Counts and memory are those of the JAX program, priced at {self.price.stack.name}'s rates.")
         if self.job and 0 < self.job.model.positions < self.job.seq_len:
             notes.append(f"The model has learned only {self.job.model.positions:,} positions, fewer than a sequence.")
+        if self.job and self.job.model.moe_layers and self.job.capacity_factor < 1:
+            notes.append(f"The experts drop at least {1 - self.job.capacity_factor:.0%} of the tokens routed to them.")
         if spilled := self.memory.get("no room on host"):
             notes.append(f"Host memory is full, so {show_bytes(spilled)} of what is offloaded stays on the GPU.")
         return notes

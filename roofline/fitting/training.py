@@ -18,7 +18,7 @@ from roofline.validation.scores import Result
 
 # What stacks have in common, and how far one stack is expected to depart from it.
 _COMMON = {
-    "matmul": (Prior(1, 0.001), 0.03),
+    "matmul": (Prior(1, 0.001), 0.05),
     "fp8": (Prior(0.9, 0.1), 0.1),
     "attention": (Prior(0.55, 0.2), 0.3),
     "attention_ampere": (Prior(0.8, 0.2), 0.3),

@@ -112,6 +112,7 @@ def _saved(share: Share, block: Block) -> Held:
             unfused = 1 + model.kv_heads / model.heads if matrix.name == "out" else 1
             saved["elementwise"] = saved["elementwise"] + rows * inputs * unfused * job.itemsize
     if block.name == "attention" and job.attention == "naive":
-        scores = share.tokens * job.seq_len * model.heads / layout.tp * 2 * job.itemsize
+        scores = share.tokens * job.seq_len * model.heads / layout.tp * job.itemsize
+        scores = scores * (2 if share.stack.eager else 1)  # before and after dropout
         saved["elementwise"] = saved["elementwise"] + scores * (share.keeps["attn"] | ~share.keeps["elementwise"])
     return saved

@@ -58,7 +58,7 @@ def roofline(kernel: Kernel, gpu: Gpu, stack: Stack | None) -> Roofline:
             rate = rate * (stack.attention_ampere if gpu.architecture == "ampere" else stack.attention)
         if kernel.shape and stack:
             flops = flops * (1 + stack.attention_ramp / np.maximum(kernel.shape[2], 1))
-    elif stack and kernel.phase != "optimizer":  # every stack has a fused optimizer
+    elif stack and kernel.phase != "optimizer" and np.any(flops):  # no stack does a copy or its fused optimizer twice
         bandwidth = bandwidth / stack.elementwise
     compute_s, memory_s = flops / rate, kernel.bytes / bandwidth
     return Roofline(compute_s, memory_s, np.maximum(compute_s, memory_s) + gpu.launch_s)

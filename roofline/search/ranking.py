@@ -36,7 +36,7 @@ class _Entry(NamedTuple):
 
     def choice(self) -> Choice:
         layout = self.grid.layout(self.index_in_grid)
-        layout = replace(layout, tp_overlap=layout.tp_overlap and layout.tp > 1)
+        layout = replace(layout, tp_overlap=layout.tp_overlap and layout.tp > 1 and layout.sp)
         return Choice(layout, self.step_time_s, self.memory_bytes, self.score < DOES_NOT_FIT)
 
 

@@ -33,7 +33,20 @@ def step_ledger(reading: Reading, job: Job, layout: Layout) -> Ledger:
         memory=by_part(reading.peak),
         replicated=(),  # what the layout replicates is its purpose
     )
-    return restage(ledger, reading.buffers, job.model) if layout.pp > 1 and not layout.spmd_pipeline else ledger
+    if layout.pp > 1 and not layout.spmd_pipeline:
+        ledger = restage(ledger, reading.buffers, job.model)
+    return ledger if ledger.scheduled else _with_prefetch(ledger)
+
+
+def _with_prefetch(ledger: Ledger) -> Ledger:
+    """A program in text order gathers weights as it needs them. Hiding that takes room for the next layer's too."""
+    ahead = sum(
+        each.bytes
+        for each in ledger.collectives
+        if (each.kind, each.phase, each.overlap) == ("all-gather", "forward", "async")
+        and scopes.section(each.scope) == "layers"
+    )
+    return replace(ledger, memory=ledger.memory | {"workspace": ledger.memory["workspace"] + ahead})
 
 
 def _part(work: Work) -> Part:

@@ -150,6 +150,12 @@ def test_what_the_host_cannot_hold_stays_on_the_gpu():
     assert "Host memory is full" in offloaded.notes[0]
 
 
+def test_dropped_tokens_do_not_count_towards_mfu():
+    whole, quarter = (priced("fsdp=64", load_model("mixtral-8x7b"), 1024, capacity_factor=each) for each in (1, 0.25))
+    assert quarter.mfu < 1.1 * whole.mfu
+    assert "drop at least 75%" in quarter.notes[0]
+
+
 def test_not_fitting_is_a_result():
     report = priced("dp=8")
     assert not report.fits
