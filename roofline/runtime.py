@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from roofline.groups import Strided
 from roofline.job import Job
 from roofline.layout import Layout
 from roofline.ledger import Collective, Ledger, Transfer
@@ -14,9 +15,8 @@ from roofline.units import Amount
 def with_runtime(ledger: Ledger, job: Job, layout: Layout) -> Ledger:
     if layout.tp_overlap:
         ledger = replace(ledger, collectives=tuple(map(_tiled, ledger.collectives)))
-    if np.any(dual := ledger.pipeline.dual):  # two stages' weights to gather, and their gradients to reduce
-        twice = (replace(c, count=c.count * (1 + dual)) if c.part == "step" else c for c in ledger.collectives)
-        ledger = replace(ledger, collectives=tuple(twice))
+    if np.any(ledger.pipeline.dual):
+        ledger = _with_twin_stages(ledger, layout)
     if np.any(layout.offloads("optimizer")):
         ledger = _offload_optimizer(ledger, layout)
     if np.any(layout.offloads("activations")):
@@ -30,6 +30,27 @@ def _tiled(collective: Collective) -> Collective:
     if beside_matmul and collective.axes == ("tp",) and collective.part == "layers" and "expert" not in collective.name:
         return replace(collective, overlap="tiled")
     return collective
+
+
+def _with_twin_stages(ledger: Ledger, layout: Layout) -> Ledger:
+    """Under DualPipe a GPU gathers and reduces for two stages, and each stage's two holders sum their gradients."""
+    dual = ledger.pipeline.dual
+    twice = (
+        replace(each, count=each.count * (1 + dual)) if each.part == "step" else each for each in ledger.collectives
+    )
+    twins = Collective(
+        name="twin stages' gradients",
+        kind="all-reduce",
+        axes=("pp",),
+        groups=Strided(((2, layout.strides["pp"] * np.maximum(layout.pp // 2, 1)),)),
+        dtype="f32",
+        bytes=ledger.memory["optimizer"] / 2,  # one fp32 sum for each pair of moments
+        count=1 * dual,
+        phase="backward",
+        part="step",
+        overlap="async",
+    )
+    return replace(ledger, collectives=(*twice, twins))
 
 
 def _moved(ledger: Ledger, part: str, moved: Amount, transfers: list[Transfer]) -> Ledger:

@@ -73,6 +73,13 @@ def test_bubbles_of_16_stages_and_32_microbatches(schedule, virtual, bubble):
     assert report.step_time_s == pytest.approx(3 * (1 + bubble))
 
 
+def test_two_stages_of_dualpipe_sum_every_gradient_between_them():
+    """Both GPUs hold the whole model, so each sends all 8.03e9 fp32 gradients, as two replicas would."""
+    collectives = priced("pp=2,schedule=dualpipe", batch=8).ledger.collectives
+    sums = [each for each in collectives if each.kind == "all-reduce"]
+    assert sum(each.sent_bytes * each.count for each in sums) == pytest.approx(4 * 8.03e9, rel=1e-3)
+
+
 def test_the_last_stage_holds_everyone_up():
     """Stages of 1 s and 3 s a microbatch: the first microbatch takes 4 s, and the other seven 3 s each."""
     report = ideal(matmul(8), matmul(8, part="head"), pipeline=Pipeline(2, 8, 2))
