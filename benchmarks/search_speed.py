@@ -12,14 +12,29 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 
 from roofline.cluster import load_cluster
 from roofline.job import Job
 from roofline.models import load_model
-from roofline.search import Effort, Space, search
+from roofline.search import EXHAUSTIVE, Effort, Space, search
 
 H100 = load_cluster("h100")
 LLAMA = Job(load_model("llama3-70b"), 1024, 8192)
+LARGE_SPACES = [
+    ("deepseek-v3", 15360, "h800", 2048, "jax"),
+    ("deepseek-v3", 15360, "h800", 2048, "megatron"),
+    ("deepseek-v3", 4096, "gb200", 1024, "megatron"),
+    ("gpt-oss-120b", 3840, "h100", 1920, "jax"),
+    ("mixtral-8x7b", 7680, "a100-80", 1920, "megatron"),
+    ("qwen3-30b-a3b", 4096, "h100", 1024, "jax"),
+    ("deepseek-v3", 6144, "h200", 1536, "generic"),
+    ("gpt-oss-120b", 8192, "b200", 2048, "megatron"),
+    ("qwen3-30b-a3b", 7680, "gb200", 768, "megatron"),
+    ("deepseek-v3", 7680, "gb300", 960, "jax"),
+    ("gpt-oss-120b", 6144, "h200", 768, "generic"),
+    ("qwen3-30b-a3b", 15360, "a100-80", 2560, "pytorch-fsdp"),
+]
 SWEEPS = {
     "Llama 3 70B on 1,024": "--model=llama3-70b --gpus=1024",
     "Llama 3 405B on 16,384": "--model=llama3-405b --gpus=16384 --batch=2048 --seq_len=8192",
@@ -63,18 +78,20 @@ def process(flags: str) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss * 1024
 
 
-def descent_against_exact() -> None:
-    job, cluster = Job(load_model("deepseek-v3"), 15360, 4096), load_cluster("h800")
-    descended = {each.layout.mesh_text(): each for each in search(job, cluster, 2048).best}
-    exact = [each for each in search(job, cluster, 2048, effort=Effort(bounded=math.inf)).best if each.fits]
+def descent_against_exact(model: str, batch: int, preset: str, gpus: int, stack: str) -> None:
+    find = partial(search, Job(load_model(model), batch, 4096), load_cluster(preset), gpus, stack=stack)
+    descended = {each.layout.mesh_text(): each for each in find().best}
+    exact = [each for each in find(effort=EXHAUSTIVE).best if each.fits]
     found = [descended[each.layout.mesh_text()] for each in exact]
     gaps = [
         ours.step_time_s / best.step_time_s - 1 if ours.fits else math.inf
         for ours, best in zip(found, exact, strict=True)
     ]
-    close = sum(gap < 0.01 for gap in gaps)
+    winner = next(iter(descended.values())).step_time_s / exact[0].step_time_s - 1
     print(
-        f"descent: winner {gaps[0]:+.1%}, worst of the top 20 {max(gaps[:20]):+.1%}, {close} of {len(gaps)} within 1%"
+        f"descent, {model} on {gpus:,} × {preset}, {stack}: winner {winner:+.1%}, worst of the top 20 "
+        f"{max(gaps[:20]):+.1%} and of the top 100 {max(gaps[:100]):+.1%}, "
+        f"{sum(gap < 0.01 for gap in gaps)} of {len(gaps)} within 1%"
     )
 
 
@@ -92,7 +109,8 @@ def main() -> None:
     print(f"ratio: {count / seconds / (their_count / their_s):,.0f}")
     print(f"{count / few:.1f} times the layouts take {seconds / few_s:.1f} times the time")
     if "--exact" in sys.argv:
-        descent_against_exact()
+        for case in LARGE_SPACES:
+            descent_against_exact(*case)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ def define(flags: Flags) -> None:
     flags.section("Which layouts")
     flags.repeated("layout", "LAYOUT", "Only this one, as in fsdp=8,tp=8,remat=full. Repeat it to compare several")
     flags.value("only", None, "RULES", 'Pins and bounds, as in "tp<=8,remat=full|none,offload=none"')
+    flags.switch("exhaustive", "Search every mesh in full even in a huge space, which takes ten seconds or more")
     about = f"Rows to list (default: {TOP['table']}, or {TOP['json']} in JSON and CSV, and the plain meshes)"
     flags.value("top", None, "N|all", about, parse_count_or_all)
     define_compiling(flags, "How many of the best to compile (default: 6 or more; 0 for lists and other stacks)")
@@ -51,7 +52,7 @@ def define(flags: Flags) -> None:
 
 def run(options: Options) -> Result:
     if options.layout:
-        options.refuse(["only"], "bounds a search, and --layout takes just the layouts given")
+        options.refuse(["only", "exhaustive"], "is for a search, and --layout takes just the layouts given")
     space, questions = Space.parse(options.only or ""), list(_questions(options))
     if len(questions) > 1:
         return _scaling(questions, space, options)
@@ -92,7 +93,7 @@ def _questions(options: Options) -> Iterator[Question]:
     common = math.lcm(*counts) if math.lcm(*counts) <= 4 * max(counts) else None
     for cluster, gpus, batch, tokens, seq_len in itertools.product(clusters, *lists[1:]):
         job = job_from(options, model, common or gpus, layouts, batch=batch, batch_tokens=tokens, seq_len=seq_len)
-        yield Question(job, cluster, gpus, options.stack, options.ideal, options.memory_margin)
+        yield Question(job, cluster, gpus, options.stack, options.ideal, options.memory_margin, options.exhaustive)
 
 
 def _search(question: Question, space: Space, options: Options) -> Sweep:

@@ -10,7 +10,7 @@ from roofline.job import Job
 from roofline.layout import AXES, Layout, parse_layout
 from roofline.ledger import Ledger
 from roofline.report import Report, build_report
-from roofline.search import Choice, Found, Space, complete, search
+from roofline.search import EXHAUSTIVE, USUAL_EFFORT, Choice, Found, Space, complete, search
 from sharding.findings import with_findings
 
 
@@ -27,13 +27,15 @@ class Question:
     stack: str = "jax"
     ideal: bool = False
     memory_margin: float = 0.0
+    exhaustive: bool = False  # however large the space
 
     @property
     def _pricing(self) -> dict[str, Any]:
         return {"stack": self.stack, "ideal": self.ideal, "memory_margin": self.memory_margin}
 
     def search(self, space: Space) -> Found:
-        return search(self.job, self.cluster, self.gpus, space=space, **self._pricing)
+        effort = EXHAUSTIVE if self.exhaustive else USUAL_EFFORT
+        return search(self.job, self.cluster, self.gpus, space=space, effort=effort, **self._pricing)
 
     def complete(self, layout: str) -> Found:
         return complete(self.job, self.cluster, layout, gpus=self.gpus, **self._pricing)

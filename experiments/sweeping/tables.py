@@ -109,7 +109,8 @@ def _legend(sweep: Sweep, shown: dict[int, Row]) -> Iterator[RenderableType]:
     yield ""
     yield Prose(f"Priced {counted(sweep.searched, 'layout')} {among}{hidden}.", "dim")
     if not sweep.exhaustive:
-        yield Prose("The space is huge, so only the leading meshes were searched in full. --only narrows it.", "dim")
+        caveat = "The space is huge, so only the leading and the plain meshes were searched in full."
+        yield Prose(f"{caveat} Others may have better settings, which --exhaustive finds.", "dim")
     yield Prose(", ".join(key for key in keys if keys[key]) + ".", "dim")
     for row in shown.values():
         if row.compile_error:

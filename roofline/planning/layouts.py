@@ -24,12 +24,6 @@ FAMILIES, MESHES = 4, 5
 FEW_GPUS, FEW_DIVISORS = 16, 16  # within either, the full search of a dense model takes about a second at most
 
 
-def _narrowed(space: Space, pins: Pins) -> Space:
-    """A pin that the user's own pins and bounds rule out is dropped."""
-    allowed = {key: tuple(space.allowed(key, values)) for key, values in pins.items()}
-    return Space(space.pins | {key: values for key, values in allowed.items() if values}, space.bounds)
-
-
 def _search(request: Request, job: Job, gpus: int, space: Space) -> list[Choice]:
     pricing: dict[str, Any] = {"stack": request.stack, "ideal": request.ideal, "memory_margin": request.memory_margin}
     if request.layout:
@@ -39,7 +33,7 @@ def _search(request: Request, job: Job, gpus: int, space: Space) -> list[Choice]
 
 def _tried(request: Request, job: Job, gpus: int, pins: Pins) -> list[Choice]:
     try:
-        return _search(request, job, gpus, _narrowed(request.space, pins))
+        return _search(request, job, gpus, request.space.narrowed(pins))
     except InputError:  # no layout is valid
         return []
 

@@ -19,7 +19,7 @@ from roofline.search.space import Space
 from roofline.stack import Stack, load_stack
 from roofline.validity import check_gpus, check_layout, check_precision, divisors
 
-__all__ = ["Choice", "Effort", "Found", "Space", "complete", "fewest_gpus", "search"]
+__all__ = ["EXHAUSTIVE", "USUAL_EFFORT", "Choice", "Effort", "Found", "Space", "complete", "fewest_gpus", "search"]
 
 EVERYTHING = Space()
 
@@ -31,7 +31,7 @@ class Effort(NamedTuple):
     bounded: float = 15e6  # before virtual stages
 
 
-USUAL_EFFORT = Effort()
+USUAL_EFFORT, EXHAUSTIVE = Effort(), Effort(bounded=math.inf)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,11 @@ class Space:
     def of(cls, settings: dict[str, Any]) -> "Space":
         return cls({key: (value,) for key, value in settings.items()})
 
+    def narrowed(self, pins: dict[str, tuple[Any, ...]]) -> "Space":
+        """A pin that this space's own pins and bounds rule out is dropped."""
+        allowed = {key: tuple(self.allowed(key, values)) for key, values in pins.items()}
+        return Space(self.pins | {key: values for key, values in allowed.items() if values}, self.bounds)
+
     def allowed(self, key: str, values: Iterable[Any]) -> list[Any]:
         kept = [value for value in values if value in self.pins[key]] if key in self.pins else list(values)
         for bounded, sign, limit in self.bounds:

@@ -3,7 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from experiments.sweeping import question
 from roofline.formulas import formula_ledger
+from roofline.search import Effort
 from sharding.compiler import batch
 
 SMALL = "sweep --model=llama3-8b --gpus=16 --batch=64 --only=offload=none,cp=1,pp<=2"
@@ -34,6 +36,12 @@ def slowed(ledger, factor):
 
 def recommended(document):
     return next(report for report in document["reports"] if report["name"] == document["recommended"])
+
+
+def test_a_huge_space_says_that_it_is_not_exhaustive_unless_asked(meshlens, monkeypatch):
+    monkeypatch.setattr(question, "USUAL_EFFORT", Effort(0, 0))
+    assert "--exhaustive" in meshlens(f"{SMALL} --compile=0").out
+    assert meshlens(f"{SMALL} --compile=0 --exhaustive --format=json").json["exhaustive"]
 
 
 def test_with_no_flags_it_shows_both_regimes_and_recommends(meshlens, compiler):
@@ -194,7 +202,7 @@ def test_the_page_the_plot_and_the_trace(meshlens, tiny, tmp_path):
         ("--layout=dp=2 --layout=dp=4", "multiplies to 4 GPUs, not 2"),
         ("--layout=tp=3", "does not divide the model's 32 heads"),
         ("--layout=dp=2 --gpus=2,4", "one GPU count"),
-        ("--layout=dp=2 --only=tp=1", "--only bounds a search"),
+        ("--layout=dp=2 --only=tp=1", "--only is for a search"),
         ("--model=lama3-8b", "Did you mean 'llama3-8b'?"),
         ("--cluster=h100,h10", "Did you mean 'h100'?"),
         ("--batch=8 --batch_tokens=1M", "Keep one"),

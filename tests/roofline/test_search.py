@@ -60,6 +60,15 @@ def test_descent_comes_close_on_the_leading_meshes():
     assert leaders[0] == pytest.approx(leaders[1], rel=0.01)
 
 
+def test_descent_finds_large_microbatches_that_gather_their_experts():
+    """From small microbatches with much expert parallelism, no change of one setting leads there."""
+    efforts = WHOLE, Effort(0, 0)
+    whole, descended = (best("qwen3-30b-a3b", 1024, 4096, only="pp=2,cp=1,tp<=2", effort=each) for each in efforts)
+    assert whole.best[0].layout.ep == 1
+    leaders = [[each.step_time_s for each in found.best[:8]] for found in (descended, whole)]
+    assert leaders[0] == pytest.approx(leaders[1], rel=0.01)
+
+
 def test_small_dense_models_shard_their_data_and_nothing_else():
     layout = best("llama3-8b", 64, 512, 8192).best[0].layout
     assert (layout.tp, layout.pp, layout.cp) == (1, 1, 1)
