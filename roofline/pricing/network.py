@@ -20,8 +20,9 @@ def gpus_per_domain(mesh: dict[str, Amount], cluster: Cluster) -> Amount:
     whole: Amount = 1  # the inner axes that fit a domain together
     even: Amount = 1  # the same, with the largest factor of the next axis that fits too
     inner: Amount = 1
+    factors = [factor for factor in range(2, domain + 1) if np.max(gpus) % factor == 0]  # a grid has one GPU count
     for size in reversed(mesh.values()):
-        for factor in range(2, domain + 1):
+        for factor in factors:
             even = np.where((size % factor == 0) & (inner * factor <= domain), inner * factor, even)
         inner = inner * size
         whole = np.where(inner <= domain, inner, whole)

@@ -26,6 +26,8 @@ REMATS = ("none", "selective", "qkv+attn+out+up", "qkv+attn+out", "attn+out", "a
 MAX_TP_NODES = 4
 MIN_CP_TOKENS = 2048
 MAX_MICROBATCH_TOKENS = 2**17  # on a GPU
+# Below these, a grid's arithmetic takes less time than the Python around it, so fewer and mixed grids are quicker.
+FEW_ROWS, FEW_LAYOUTS = 500, 30_000
 
 ROW_KEYS = ("etp", "ep", "microbatch", "virtual")
 Rows = dict[str, np.ndarray]
@@ -128,16 +130,23 @@ class Enumeration:
         """The rows with every value of the settings that they do not have themselves."""
         # Rows that have the same axes above 1 share their settings, and the entries of their ledger.
         kinds = (rows["pp"] > 1) + 2 * (rows["cp"] > 1) + 4 * (rows["fsdp"] > 1) + 8 * (rows["dp"] * rows["cp"] > 1)
-        for kind in np.unique(kinds):
-            alike = take(rows, kinds == kind)
-            settings = _settings(self.job, self.space, {axis: alike[axis][0] for axis in AXES})
+        groups: dict[Any, tuple[dict[str, list[Any]], list[int]]] = {}
+        for kind, first, count in zip(*np.unique(kinds, return_index=True, return_counts=True), strict=True):
+            settings = _settings(self.job, self.space, {axis: rows[axis][first] for axis in AXES})
             settings = {key: values for key, values in settings.items() if key not in rows}
-            # The schedules that are not SPMD share all their counts, so they are quicker to price apart from gpipe.
-            parts = [settings]
-            if "gpipe" in (schedules := settings.get("schedule", [])):
-                others = [schedule for schedule in schedules if schedule != "gpipe"]
-                parts = [settings | {"schedule": others}, settings | {"schedule": ["gpipe"]}]
-            yield from (Grid(alike, part, self.fixed) for part in parts if all(part.values()))
+            groups.setdefault(str(settings) if count < FEW_ROWS else kind, (settings, []))[1].append(kind)
+        for settings, alike in groups.values():
+            grid = Grid(take(rows, np.isin(kinds, alike)), settings, self.fixed)
+            yield from (part for part in _by_schedule(grid) if all(part.shape))
+
+
+def _by_schedule(grid: Grid) -> list[Grid]:
+    """The schedules that are not SPMD share all their counts, so they are quicker to price apart from gpipe."""
+    schedules = grid.settings.get("schedule", [])
+    if "gpipe" not in schedules or size([grid]) < FEW_LAYOUTS:
+        return [grid]
+    parts = [schedule for schedule in schedules if schedule != "gpipe"], ["gpipe"]
+    return [replace(grid, settings=grid.settings | {"schedule": part}) for part in parts]
 
 
 def take(rows: Rows, index: Any) -> Rows:
