@@ -8,6 +8,7 @@ Examples:
   meshlens validate --runs=our-runs.csv --format=csv
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,11 +18,12 @@ from experiments import cli
 from experiments.flags import Flags, Options, parse_count_or_all
 from experiments.output import Result, define_output, tell
 from roofline.stack import FITTED
-from roofline.text import Prose, table
+from roofline.text import Prose, counted, table
 from roofline.units import show_bytes, show_seconds
 from roofline.validation import validate
 
 COLUMNS = ("id", "predicted_step_time_s", "predicted_memory_bytes", "fits")
+NOTES = 12
 RANKED = 3  # runs that a group needs for its order to say something
 
 
@@ -36,12 +38,18 @@ def run(options: Options) -> Result:
     document = validate(options.runs)
     for row in document["skipped"]:
         tell(f"Skipped line {row['line']} ({row['id']}): {row['reason']}")
+    noted = Counter(note for run in document["runs"] for note in run["notes"])
+    for note, count in noted.most_common(NOTES):
+        first = next(run["id"] for run in document["runs"] if note in run["notes"])
+        tell(f"Note on {first}{f' and {count - 1:,} more' * (count > 1)}: {note}")
+    if len(noted) > NOTES:
+        tell("--format=json has the other notes.")
     parts = _parts(document, options.top, published=not options.runs)
     return Result(document=document, parts=parts, rows=map(_csv_row, document["runs"]), columns=COLUMNS)
 
 
 def _csv_row(run: dict[str, Any]) -> dict[str, Any]:
-    row = dict(run)
+    row = dict(run, notes=" ".join(run["notes"]))
     row["predicted_step_time_low_s"], row["predicted_step_time_high_s"] = row.pop("predicted_step_time_range_s")
     return row
 
@@ -99,7 +107,8 @@ def _runs(title: str, runs: list[dict[str, Any]]) -> RenderableType:
 
 
 def _conclusions(summary: dict[str, Any], skipped: int, published: bool) -> Iterator[str]:
-    yield f"Predicted {summary['runs']:,} runs{f' and skipped {skipped:,} bad rows' if skipped else ''}."
+    bad_rows = f" and skipped {counted(skipped, 'bad row')}" * bool(skipped)
+    yield f"Predicted {counted(summary['runs'], 'run')}{bad_rows}."
     if summary["measured"]:
         by_family, by_run = summary["family_mean_error"], summary["mean_error"]
         yield f"The mean error is {by_family:.1%} over families and {by_run:.1%} over runs."

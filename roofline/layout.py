@@ -140,7 +140,7 @@ def parse_setting(key: str, text: str) -> Any:
     if key not in KEYS:
         raise unknown("layout key", key, KEYS)
     if key in CHOICES:
-        value = "optimizer+activations" if text == "activations+optimizer" else text.replace("-", "_")
+        value = "optimizer+activations" if text in ("activations+optimizer", "both") else text.replace("-", "_")
         if value not in CHOICES[key]:
             raise unknown(key, text, CHOICES[key])
         return value

@@ -24,6 +24,7 @@ class Stack:
     fused_elementwise: bool  # the gate and RoPE save nothing of their own for the backward pass
     merges_dispatch: bool  # a token crosses to a node once, however many of its experts are there (as with DeepEP)
     regathers_inputs: bool  # sequence parallelism saves a block's input split, and gathers it again for the backward
+    fsdp_spans_cp: bool  # with `zero` 2 or 3, weights are sharded over the context-parallel GPUs too
     balances_stages: bool  # the last pipeline stage gets fewer layers, to make up for the head
     tp_overlap: bool  # its usual value, with fused attention: both came with Transformer Engine
 

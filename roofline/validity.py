@@ -128,6 +128,10 @@ def valid(job: Job, layout: Layout) -> Amount:
     return reduce(np.logical_and, sorted((rule.holds for rule in _rules(job, layout)), key=np.size))
 
 
+def broken_rules(job: Job, layout: Layout) -> list[Rule]:
+    return [rule for rule in _rules(job, layout) if not rule.holds]
+
+
 def row_mask(job: Job, layouts: Layout) -> Amount:
     """Which of a list of layouts are valid for some `zero`."""
     return valid(job, replace(layouts, zero=1))

@@ -128,7 +128,7 @@ def _accumulation(share: Share) -> Iterator[Kernel]:
         each = block.params / np.where(scattered, share.shards(block.routed)[0], 1) / len(block.matrices)
         count = block.runs * len(block.matrices) * accumulates
         yield Kernel(name=name, phase="backward", count=count, bytes=10 * each, flops=each, dtype="f32")
-    table = share.table_params / np.where(scattered, layout.fsdp, 1)
+    table = share.table_params / np.where(scattered, share.shards(routed=False)[0], 1)
     for part in ("embed", "head"):
         count = share.end_runs * accumulates
         yield Kernel(name=name, phase="backward", part=part, count=count, bytes=10 * table, flops=table, dtype="f32")

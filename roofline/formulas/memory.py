@@ -40,7 +40,7 @@ def memory(share: Share) -> Held:
 
 
 def _gathers(share: Share) -> Amount:
-    return (share.layout.fsdp > 1) & (share.layout.zero != 2)
+    return (share.shards(routed=False)[0] > 1) & (share.layout.zero != 2)
 
 
 def _state(share: Share, params: Amount, *, routed: bool) -> Held:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from roofline.groups import Strided
 from roofline.job import Job
 from roofline.layout import OUTPUTS, Layout
 from roofline.ledger import Phase, Pipeline
@@ -161,15 +162,19 @@ class Share:
 
     def shards(self, routed: bool) -> tuple[Amount, Amount]:
         """Over how many GPUs FSDP shards a weight, and how many replicas there are of each shard."""
-        return self._shards[routed]
+        shards, replicas = self.weight_groups[routed]
+        return shards.size, replicas.size
 
     @cached_property
-    def _shards(self) -> list[tuple[Amount, Amount]]:
-        layout = self.layout
-        dense = (layout.fsdp, layout.dp * layout.cp)
-        if not self.model.moe_layers:
-            return [dense]
-        return [dense, (layout.expert_groups("fsdp").size, layout.expert_groups("dp", "cp", "tp").size)]
+    def weight_groups(self) -> list[tuple[Strided, Strided]]:
+        """For dense weights and then experts: the shards, along fsdp and cp, and the replicas, along dp, cp and tp."""
+        layout, groups = self.layout, []
+        for routed in self.kinds:
+            along = layout.expert_groups if routed else layout.groups
+            fsdp, dp, (cp, stride), *tp = along("fsdp", "dp", "cp", *["tp"] * routed).dims
+            spanned = np.where(layout.zero >= 2, cp, 1) if self.stack.fsdp_spans_cp and np.any(cp > 1) else 1
+            groups.append((Strided((fsdp, (spanned, stride))), Strided((dp, (cp // spanned, stride), *tp))))
+        return groups
 
     def weights(self, routed: bool) -> Amount:
         """The mean stage's dense or expert parameters, after tensor and expert parallelism."""

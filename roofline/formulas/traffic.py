@@ -18,7 +18,7 @@ TRANSPOSE = {"all-gather": "reduce-scatter", "reduce-scatter": "all-gather"}
 
 def traffic(share: Share) -> Iterator[Collective]:
     layout = share.layout
-    if np.any(layout.fsdp > 1):
+    if np.any(share.shards(routed=False)[0] > 1):
         yield from _fsdp(share)
     yield from _once_a_step(share)
     if np.any(layout.tp > 1):
@@ -32,11 +32,15 @@ def traffic(share: Share) -> Iterator[Collective]:
         yield from _pipeline(share)
 
 
-def _move(share: Share, name: str, kind: str, axes: str, elements: Amount, routed: bool = False) -> Collective:
-    """A collective in the activations' dtype, along `axes` with spaces between them."""
+def _move(share: Share, name: str, kind: str, axes: str, elements: Amount, groups: Strided | None = None) -> Collective:
+    """A collective in the activations' dtype, along `axes` with spaces between them, or `groups` within those."""
     names, job = tuple(axes.split()), share.job
-    groups = share.layout.expert_groups(*names) if routed else share.layout.groups(*names)
+    groups = groups or share.layout.groups(*names)
     return Collective(name=name, kind=kind, axes=names, groups=groups, dtype=job.dtype, bytes=elements * job.itemsize)
+
+
+def _from_shards(share: Share, name: str, params: Amount, *, routed: bool = False) -> Collective:
+    return _move(share, name, "all-gather", "fsdp cp", params, share.weight_groups[routed][0])
 
 
 def _of_gradients(share: Share, weights: Collective, kind: str, count: Amount) -> Collective:
@@ -63,13 +67,13 @@ def _fsdp(share: Share) -> Iterator[Collective]:
     for block in share.blocks:
         pieces = 1 / 2 if share.stack.eager and not share.model.moe_layers else 1
         pieces = pieces if share.stack.eager else len(block.matrices)
-        weights = _move(share, f"{block.name} weights", "all-gather", "fsdp", block.params / pieces, block.routed)
+        weights = _from_shards(share, f"{block.name} weights", block.params / pieces, routed=block.routed)
         weights = replace(weights, overlap="async", count=block.runs * pieces * gathers)
         yield weights
         yield replace(weights, phase="backward")
         yield _of_gradients(share, weights, "reduce-scatter", block.runs * pieces * scatters)
     for name, part, params in _tables(share):
-        weights = _move(share, f"{name} weights", "all-gather", "fsdp", params)
+        weights = _from_shards(share, f"{name} weights", params)
         weights = replace(weights, overlap="async", part=part, count=share.end_runs * gathers)
         # On one stage, a tied table is still there from the embedding.
         yield (
@@ -88,13 +92,13 @@ def _once_a_step(share: Share) -> Iterator[Collective]:
     layout = share.layout
     for routed in share.kinds:
         name, params = "expert weights" if routed else "weights", share.weights(routed)
-        whole = _move(share, name, "all-gather", "fsdp", params, routed)
+        whole = _from_shards(share, name, params, routed=routed)
         whole = replace(whole, overlap="async", part="step", count=1 * (layout.zero == 2))
         yield whole
         yield _of_gradients(share, whole, "reduce-scatter", whole.count * (layout.pp > 1))
 
-        replicas = "dp cp tp" if routed else "dp cp"
-        shard = _move(share, name, "all-gather", replicas, params / share.shards(routed)[0], routed)
+        shards, replicas = share.weight_groups[routed]
+        shard = _move(share, name, "all-gather", "dp cp tp" if routed else "dp cp", params / shards.size, replicas)
         shard = replace(shard, overlap="async", part="step", count=1 * (layout.zero == 1))
         yield shard
         yield _of_gradients(share, shard, "reduce-scatter", shard.count)
@@ -234,7 +238,7 @@ def _ends_of_spmd_pipeline(share: Share, activations: Amount) -> Iterator[Collec
         yield from _there_and_back(dealt, iter([("forward", 1 * spmd)]))
 
     def fetched(name: str, part: Part, params: Amount, uses: int) -> Iterator[Collective]:
-        piece = params / np.where(layout.zero == 2, 1, layout.fsdp)
+        piece = params / np.where(layout.zero == 2, 1, share.shards(routed=False)[0])
         weights = _move(share, f"{name} weights", "all-gather", "pp", piece)
         weights = replace(weights, overlap="async", part=part, count=share.end_runs * uses * spmd)
         yield weights

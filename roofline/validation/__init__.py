@@ -7,8 +7,9 @@ from roofline.errors import InputError
 from roofline.formulas import formula_ledger
 from roofline.report import FORMAT, Report, build_report
 from roofline.stack import load_stack
-from roofline.validation.runs import PUBLISHED, Run, Setup, Skipped, read_runs
+from roofline.validation.runs import PUBLISHED, Run, Skipped, read_runs
 from roofline.validation.scores import Result, summarize
+from roofline.validation.setup import Setup
 
 
 def predict(setup: Setup) -> Report:
@@ -35,6 +36,7 @@ def compared(run: Run, report: Report) -> Result:
         "peak_memory_bytes": run.peak_memory_bytes,
         "oom": run.oom,
         "error": report.step_time_s / run.step_time_s - 1 if run.step_time_s else None,
+        "notes": [*run.notes, *(run.setup.departures(report.layout) if report.layout else ())],
     }
 
 

@@ -1,22 +1,24 @@
 """Rows of a table of training runs. What describes a run is kept apart from its labels and measurements."""
 
+import difflib
 import math
-from dataclasses import dataclass, replace
-from functools import partial
+import re
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from roofline.cluster import PRESETS, Cluster, load_cluster
+from roofline.cluster import PRESETS, load_cluster
 from roofline.errors import InputError, unknown
 from roofline.files import DATA
 from roofline.job import Job
-from roofline.layout import AXES, Layout, parse_setting
+from roofline.layout import AXES, parse_setting
 from roofline.models.load import build_model
-from roofline.search import Space, search
-from roofline.stack import STACKS, Stack
+from roofline.stack import STACKS
 from roofline.units import GB, parse_switch
+from roofline.validation.setup import Setup
 from roofline.validation.table import Row, read_table
-from roofline.validity import check_gpus, check_layout, check_precision, divisors
+from roofline.validity import check_gpus
 
 PUBLISHED = DATA / "runs.csv"
 NEEDED = ("gpu", "gpus", "layers", "d_model", "heads", "vocab", "seq_len", "global_batch_seqs")
@@ -26,40 +28,11 @@ _COUNTS = {key: key for key in (*AXES, "ep", "etp", "zero")}
 _COUNTS |= {"microbatch_seqs": "microbatch", "virtual_stages": "virtual"}
 _WORDS = {key: key for key in ("remat", "schedule", "cp_kind", "offload", "tp_overlap")} | {"sequence_parallel": "sp"}
 _USUAL = {"schedule": "1f1b", "cp_kind": "ring", "offload": "none"}
-NEARLY_LEANEST = 1.2
+_TRAINERS = dict.fromkeys(("maxtext", "pax", "paxml"), "jax")
+_TRAINERS |= dict.fromkeys(("megatron-lm", "megatron-core", "megatron-bridge", "nemo"), "megatron")
+_TRAINERS |= dict.fromkeys(("fsdp", "torchtitan", "llm-foundry", "llmfoundry"), "pytorch-fsdp")
+_TRAINERS |= {name: name for name in STACKS} | {"other": "generic"}
 _GATED = {"swiglu": True, "geglu": True, "gelu": False, "relu": False}
-
-
-@dataclass(frozen=True)
-class Setup:
-    """All that a prediction may read."""
-
-    job: Job
-    cluster: Cluster
-    gpus: int
-    stack: str
-    settings: dict[str, Any]
-
-    def layout(self, cluster: Cluster, stack: Stack) -> Layout:
-        """The stated settings, with the best that fit for the others."""
-        try:
-            find = partial(search, self.job, cluster, self.gpus, stack=stack, space=Space.of(self.settings))
-            found = find()
-            if not found.best[0].fits and found.searched > 1:
-                # Whoever ran it did not give up much speed for a little memory that would not have been enough.
-                found = find(memory_margin=1 - NEARLY_LEANEST * found.best[0].memory_bytes / cluster.gpu.memory_bytes)
-            return found.best[0].layout
-        except InputError:
-            if not self.settings.keys() >= set(AXES):
-                raise
-        # Other frameworks pad what does not divide, and have schedules that need fewer microbatches than ours.
-        stated = Layout.of(",".join(f"{key}={value}" for key, value in self.settings.items()))
-        if self.job.batch % (stated.dp * stated.fsdp) or stated.gpus // stated.pp % (stated.ep * stated.etp):
-            check_layout(self.job, stated)
-        per_rank = divisors(self.job.batch // (stated.dp * stated.fsdp))
-        microbatch = min(per_rank, key=lambda size: abs(size - stated.microbatch))
-        tp_overlap = self.settings.get("tp_overlap", stack.overlaps_tp(self.job.attention))
-        return replace(stated, microbatch=microbatch, tp_overlap=tp_overlap)
 
 
 class Run(NamedTuple):
@@ -71,6 +44,7 @@ class Run(NamedTuple):
     step_time_s: float | None
     peak_memory_bytes: float | None
     oom: bool
+    notes: tuple[str, ...] = ()  # on cells that were not understood
 
     @property
     def source(self) -> str:
@@ -104,7 +78,27 @@ def _run(row: Row, name: str) -> Run:
     oom = parse_switch(cells.get("oom", 0), "oom")
     step_time_s = row.number("step_time_s") if "step_time_s" in cells and not oom else None
     peak = row.number("peak_mem_gb") * GB if "peak_mem_gb" in cells and not oom else None
-    return Run(row.line, name, cells.get("family", "runs"), cells.get("group", ""), _setup(row), step_time_s, peak, oom)
+    labels = cells.get("family", "runs"), cells.get("group", "")
+    return Run(row.line, name, *labels, _setup(row), step_time_s, peak, oom, tuple(_not_understood(row)))
+
+
+@cache
+def _columns() -> list[str]:
+    with PUBLISHED.open(encoding="utf-8") as file:
+        return file.readline().strip().split(",")
+
+
+def _stack(row: Row) -> str | None:
+    return _TRAINERS.get(re.sub(r"[\s_]+", "-", row.cells.get("stack", "other").lower().rstrip(".")))
+
+
+def _not_understood(row: Row) -> Iterator[str]:
+    if not _stack(row):
+        yield f"The stack {row.cells['stack'][:40]!r} has no profile, so it gets the generic one."
+    for column in filter(None, row.cells):
+        if column not in _columns():
+            near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(column, _columns(), 1, 0.7))
+            yield f"The column {column[:40]!r} is not read.{near}"
 
 
 def _setup(row: Row) -> Setup:
@@ -120,13 +114,16 @@ def _setup(row: Row) -> Setup:
     cluster = load_cluster(words["gpu"])
     if "nic_gb_s" in words:
         cluster = cluster.changed("scale_out", gb_s=row.number("nic_gb_s"))
-    check_precision(job, cluster)
+    if job.precision == "fp32" or (job.precision == "fp8" and not cluster.gpu.fp8_flops):
+        raise InputError(
+            f"{job.precision} runs on the {cluster.gpu.name} cannot be predicted. Check precision and gpu."
+        )
     check_gpus(gpus := row.count("gpus"))
-    stack = words.get("stack", "")
-    return Setup(job, cluster, gpus, stack if stack in STACKS else "generic", _settings(row, gpus))
+    stack = _stack(row) or "generic"
+    return Setup(job, cluster, gpus, stack, _settings(row, gpus, spans_cp=STACKS[stack]["fsdp_spans_cp"]))
 
 
-def _settings(row: Row, gpus: int) -> dict[str, Any]:
+def _settings(row: Row, gpus: int, *, spans_cp: bool) -> dict[str, Any]:
     texts = {key: str(row.count(column)) for column, key in _COUNTS.items() if column in row.cells}
     texts |= {key: row.cells[column] for column, key in _WORDS.items() if column in row.cells}
     settings: dict[str, Any] = _USUAL | {key: parse_setting(key, text) for key, text in texts.items()}
@@ -135,9 +132,13 @@ def _settings(row: Row, gpus: int) -> dict[str, Any]:
         settings = dict.fromkeys(AXES, 1) | settings
     elif gpus % placed or settings.keys() >= set(AXES):
         raise InputError(f"dp, fsdp, tp, pp and cp multiply to {placed:,}, but gpus is {gpus:,}. Make them agree.")
+    elif len(left := set(AXES) - settings.keys()) == 1:
+        settings[left.pop()] = gpus // placed
     if settings.get("zero", 0) >= 2 and settings.get("fsdp") == 1 and "dp" in settings:
         # ZeRO-2 and ZeRO-3 over the data-parallel ranks are FSDP by another name.
-        settings |= {"fsdp": settings["dp"], "dp": 1, "zero": settings["zero"] if settings["dp"] > 1 else 0}
+        settings |= {"fsdp": settings["dp"], "dp": 1}
+        if settings["fsdp"] == 1 and not (spans_cp and settings.get("cp", 1) > 1):
+            settings["zero"] = int(settings.get("cp", 1) > 1)
     if settings.get("zero") == 0 and settings.get("fsdp", 1) > 1:
         settings["zero"] = 3
     if settings.get("pp") == 1:

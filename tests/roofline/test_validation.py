@@ -114,6 +114,51 @@ def test_a_run_that_ran_out_of_memory_on_an_unknown_stack(tmp_path):
     assert result["summary"]["oom_and_refused"] == 1
 
 
+def changed(tmp_path, *rows):
+    """The usual run with other cells, once for each of `rows`."""
+    cells = [dict(zip(HEADER, RUN, strict=True)) | row for row in rows]
+    header = list({column: None for row in cells for column in row})
+    return validate(table(tmp_path, [header, *([row.get(column, "") for column in header] for row in cells)]))
+
+
+@pytest.mark.parametrize(
+    ("cells", "reason"),
+    [
+        ({"etp": 2}, "has to divide tp=1"),
+        ({"ep": 8, "experts": 4}, "does not divide the model's 4 experts"),
+        ({"global_batch_seqs": 60}, "does not divide the batch of 60"),
+        ({"gpu": "a100-80", "precision": "fp8"}, "Check precision"),
+    ],
+)
+def test_an_impossible_row_is_skipped(tmp_path, cells, reason):
+    result = changed(tmp_path, {}, {"experts": 8, "top_k": 2, "d_ff_expert": 1024} | cells)
+    assert len(result["runs"]) == 1
+    assert reason in result["skipped"][0]["reason"]
+
+
+def test_a_layout_unlike_ours_still_gets_the_settings_that_fit(tmp_path):
+    """Interleaving needs whole rounds of microbatches in our step, and 30 are not rounds of 8."""
+    row = {"layers": 80, "d_model": 8192, "d_ff": 28672, "heads": 64, "seq_len": 8192, "stack": "megatron"}
+    row |= {"gpus": 64, "fsdp": 1, "dp": 2, "tp": 4, "pp": 8, "virtual_stages": 2}
+    ours, theirs = changed(tmp_path, row, row | {"global_batch_seqs": 60})["runs"]
+    assert (ours["fits"], theirs["fits"], ours["notes"]) == (True, True, [])
+    assert 60 / 64 < theirs["predicted_step_time_s"] / ours["predicted_step_time_s"] < 1
+    assert "multiple of pp=8" in theirs["notes"][0]
+
+
+def test_fsdp_shards_over_context_parallel_gpus_too(tmp_path):
+    row = {"stack": "torchtitan", "zero": 3, "remat": "full", "microbatch_seqs": 1}
+    by_batch, by_context = changed(tmp_path, row, row | {"fsdp": 1, "cp": 8, "seq_len": 8 * 2048})["runs"]
+    assert by_context["stack"] == "pytorch-fsdp"
+    assert by_context["predicted_memory_bytes"] == pytest.approx(by_batch["predicted_memory_bytes"], rel=0.01)
+
+
+def test_what_is_not_read_or_not_kept_is_said(tmp_path):
+    (run,) = changed(tmp_path, {"step_time": 1, "stack": "homegrown", "microbatch_seqs": 3})["runs"]
+    said = " ".join(run["notes"])
+    assert all(words in said for words in ("Did you mean step_time_s?", "'homegrown'", "microbatch_seqs=3"))
+
+
 def test_a_missing_column(tmp_path):
     with pytest.raises(InputError, match="no column named gpu\\."):
         validate(table(tmp_path, [[HEADER[0], *HEADER[2:]]]))
