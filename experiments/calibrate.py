@@ -27,7 +27,7 @@ from roofline.measured.links import LARGE_BYTES, domains, fit_network, predicted
 from roofline.nccl import Test, bus_factor, load_tests
 from roofline.pricing.kernels import roofline
 from roofline.report import FORMAT
-from roofline.text import plain, table
+from roofline.text import counted, plain, table
 from roofline.units import GB, show_bytes, show_seconds
 
 POOR_FIT = 0.15  # mean error on large messages
@@ -144,7 +144,9 @@ def _device_notes(device: Device | None, base: Cluster | None, applies: bool, te
 
 def _describe(base: Cluster | None, tests: Sequence[Test], device: Device | None, notes: list[str]) -> dict[str, Any]:
     """A preset stays the file's base, so that the file holds only what was measured."""
-    measured = [f"{len(tests)} nccl-tests tables"] * bool(tests) + ([f"benchmarks on {device.name}"] if device else [])
+    measured = [counted(len(tests), "nccl-tests table")] * bool(tests) + (
+        [f"benchmarks on {device.name}"] if device else []
+    )
     description: dict[str, Any] = {"format": CLUSTER_FORMAT}
     if base and base.name in PRESETS and base == load_cluster(base.name):
         description["base"] = base.name

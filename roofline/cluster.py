@@ -182,7 +182,7 @@ def _levels(description: dict[str, Any], fitted: dict[str, Any]) -> tuple[Level,
             bytes_per_s=table["gb_s"] * GB / ratio,
             efficiency=table.get("efficiency", fitted[f"{kind}_efficiency"]),
             hop_s=table["hop_us"] * 1e-6 if "hop_us" in table else fitted[f"{kind}_hop_s"],
-            cards=fitted["scale_out_cards"] if name == "scale-out" else math.inf,
+            cards=table.get("cards", fitted["scale_out_cards"]) if name == "scale-out" else math.inf,
             all_reduce_gain=fitted["sharp_gain"] if table.get("sharp") else 1.0,
         )
 

@@ -14,7 +14,7 @@ _SCHEMA: dict[str, Any] = {
     | dict.fromkeys(("matmul_efficiency", "fp8_efficiency", "attention_efficiency", "hbm_efficiency"), float),
     "host": {"memory_gb": float, "gb_s": float},
     "nvlink": {"gpus": int, "gpus_used": int} | _LINK,
-    "scale_out": _LINK,
+    "scale_out": _LINK | {"cards": float},
     "oversubscribed": {"gpus": int, "ratio": float},
 }
 _REQUIRED = {

@@ -128,6 +128,9 @@ def _rate(cluster: Cluster, index: int, efficiency: float) -> tuple[dict[str, fl
     level = cluster.levels[index]
     reached, line = efficiency * level.bytes_per_s / GB, level.bytes_per_s / GB
     said = f"{level.name} reaches {reached:.3g} GB/s a GPU, against a line rate of {line:g} in {cluster.name}"
+    if efficiency > 1 and level.cards * efficiency / level.efficiency <= cluster.domain:  # never on NVLink itself
+        cards = float(f"{level.cards * efficiency / level.efficiency:.3g}")
+        return {"cards": cards}, [f"One collective drives about {cards:g} of a domain's network cards at once."]
     if not 0.01 <= efficiency <= 1:
         return {"gb_s": float(f"{reached:.4g}"), "efficiency": 1.0}, [f"{said}. The file takes the measured rate."]
     slow = [f"{said}. Check that the links are healthy and that NCCL uses them all."] * (efficiency < 0.5)
@@ -155,11 +158,24 @@ def _gaps(tests: Sequence[Test], cluster: Cluster, index: int) -> list[str]:
     return []
 
 
+def _host_gpus(tests: Sequence[Test], cluster: Cluster) -> tuple[dict[str, int], list[str]]:
+    """Hosts that never show a whole domain are taken to be smaller. One GPU a host is how links are tested alone."""
+    hosts = [Counter(test.hosts) for test in tests]
+    most = max((count for each in hosts for count in each.values()), default=0)
+    width = cluster.gpus_used or cluster.domain
+    if not (1 < most < width <= MAX_HOST_GPUS and any(len(each) > 1 for each in hosts)):
+        return {}, []
+    found = f"No host in the logs has over {most} GPUs, so jobs use {most} of each."
+    return {"gpus_used": most}, [f"{found} If yours have {width}, delete gpus_used."]
+
+
 def fit_network(tests: Sequence[Test], cluster: Cluster) -> tuple[Changes, list[str]]:
     """NVLink from the tests within one domain, then scale-out from the others. Also returns notes for the user."""
+    used, notes = _host_gpus(tests, cluster)
+    cluster = cluster.changed("nvlink", **used) if used else cluster
     within, across = ([test for test in tests if (domains(test, cluster) > 1) == far] for far in (False, True))
     changes: Changes = {}
-    notes = _gaps(within, cluster, 0) + _gaps(across, cluster, 1)
+    notes += _gaps(within, cluster, 0) + _gaps(across, cluster, 1)
     if within := within or _sized([test for test in across if _paced_by_nvlink(test, cluster)], large=True):
         changes["nvlink"], remarks = _fit_level(within, cluster, 0)
         cluster, notes = cluster.changed("nvlink", **changes["nvlink"]), notes + remarks
@@ -176,4 +192,4 @@ def fit_network(tests: Sequence[Test], cluster: Cluster) -> tuple[Changes, list[
     if telling:
         changes["scale_out"], remarks = _fit_level(telling, cluster, 1)
         notes += remarks
-    return changes, notes
+    return changes | ({"nvlink": changes.get("nvlink", {}) | used} if used else {}), notes

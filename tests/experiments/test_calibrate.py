@@ -114,6 +114,18 @@ def test_links_unlike_the_presets_replace_its_rate(run, save, gb_s):
     assert time_s("cluster.toml", "collective-permute", 16, 1e10) == pytest.approx(10 / gb_s, rel=0.01)
 
 
+def test_nodes_of_four_gpus_stay_nodes_of_four(run, save):
+    document = run(save("all_gather", 150, nodes=4, per_node=4), "--no_benchmarks")
+    assert document["file"]["nvlink"]["gpus_used"] == 4
+    assert time_s("cluster.toml", "all-gather", 16, 8e9) == pytest.approx(8 * 15 / 16 / 150, rel=0.03)
+
+
+def test_a_fast_ring_between_racks_drives_more_cards_and_no_faster_ones(run, save):
+    logs = save("all_gather", 550, nodes=36, per_node=4, latency_us=250)
+    assert "gb_s" not in run(logs, "--cluster=gb200", "--no_benchmarks")["file"]["scale_out"]
+    assert time_s("cluster.toml", "all-gather", 144, 8e9) == pytest.approx(8 * 143 / 144 / 550, rel=0.05)
+
+
 def test_hosts_of_one_rack_share_its_nvlink(run, save):
     written = run(save("all_gather", 720, nodes=16, per_node=4, gpu="NVIDIA GB200"), "--no_benchmarks")["file"]
     assert (written["base"], "scale_out" in written) == ("gb200", False)
