@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from functools import cache
 
 from experiments.flags import Flags, Options, parse_counts, parse_share
 from experiments.output import tell
@@ -20,6 +21,7 @@ SEQ_LEN = 4096
 USUAL_TOKENS, MOST_TOKENS, MOST_TOKENS_PER_GPU = 2**22, 2**24, 2**16
 CLUSTERS = f"A TOML file or a preset: {', '.join(clusters.PRESETS)}"
 JOB_FLAGS = ("model", "batch", "batch_tokens", "seq_len", "precision", "attention", "capacity_factor")
+_tell_once = cache(tell)
 
 
 def define_model(flags: Flags, default: str | None) -> None:
@@ -76,6 +78,10 @@ def job_from(options: Options, model: Model, gpus: int, layouts: Sequence[Layout
     seq_len = values["seq_len"] or seq_len_for(model)
     if batch and tokens:
         raise InputError("--batch and --batch_tokens say the same thing twice. Keep one.")
+    if options.capacity_factor != 1 and not model.experts:
+        raise InputError(f"--capacity_factor is for a model with experts, and {model.name} has none. Leave it out.")
+    if 0 < model.positions < seq_len:
+        _tell_once(f"{model.name} has learned only {model.positions:,} positions, so it could not run this --seq_len.")
     multiple = math.lcm(*(_round(each, seq_len) for each in layouts)) if layouts else _ranks(gpus, seq_len)
     if tokens:
         batch = _sequences(tokens, seq_len, multiple)
@@ -90,7 +96,7 @@ def seq_len_for(model: Model) -> int:
 
 def _ranks(gpus: int, seq_len: int) -> int:
     """A sequence for each GPU lets every mesh run, but past a point nobody trains with so large a batch."""
-    while gpus % 2 == 0 and gpus * seq_len > MOST_TOKENS:
+    while gpus % 2 == 0 and gpus * seq_len > math.sqrt(2) * MOST_TOKENS:  # until it is as near to that as it gets
         gpus //= 2
     return gpus
 

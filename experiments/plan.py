@@ -51,7 +51,7 @@ def define(flags: Flags) -> None:
     number("params", None, MIN_PARAMS, MAX_PARAMS, "70B", "A size in place of --model. Its FLOPs are 6ND")
     number("tokens", None, 1, 1e20, "15T", "Tokens in the whole run")
     define_cluster(flags, lists=True)
-    flags.count("gpus", None, "How many (default: the fewest that meet --deadline_days, or one NVLink domain)")
+    flags.count("gpus", None, "How many (default: the fewest that meet --deadline_days, or as suits the budget)")
     flags.value("layout", None, "LAYOUT", "As in fsdp=128,tp=8 (default: the fastest that fits)")
     flags.value("only", None, "RULES", "Pins and bounds on the layout, as in tp<=8,pp=1,offload=none")
     flags.value("mfu", None, "SHARE", "Replaces the prediction, as in 0.4 or 40%", _parse_mfu)

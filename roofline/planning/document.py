@@ -39,6 +39,7 @@ def plan_document(plan: Plan) -> Document:
         "fits": report and report.fits,
         "layout": report and report.layout and report.layout.to_dict(),
         "layout_text": report and str(report.layout),
+        "timed_layout_text": setup.timed and str(setup.timed.layout) if setup.basis != "mfu" else None,
         "envelope": _envelope(run),
         "predicted": _predicted(run),
         "offload": _offload(setup),

@@ -8,11 +8,12 @@ from roofline.planning.fitting import largest_params
 from roofline.planning.request import Request
 from roofline.planning.run import GUESSED_MFU, Run, Setup
 from roofline.planning.scaling import NODE, Scaling
-from roofline.units import DAY_S
+from roofline.units import DAY_S, HOUR_S
 
 CURVE_BELOW = 8  # a curve starts at this many times fewer GPUs than the run has
 CLOSE_ENOUGH = 0.03  # the loss is flat around the compute-optimal size
 MOST_ROUNDS = 3
+SEASON_DAYS, MOST_ASSUMED_GPUS = 90, 16_384  # as long and as wide as large runs have been
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,20 @@ def _filled(request: Request, gpus: int) -> Run:
 
 
 def _gpus(request: Request) -> int:
-    """Unless given: a round number that spends the budget by the deadline, or else one NVLink domain."""
+    """Unless given: a round number that spends the budget by the deadline or in a season, or else one NVLink domain."""
     if request.gpus:
         return request.gpus
     if request.gpu_hours and request.deadline_days:
         needed = max(request.gpu_hours / (24 * request.deadline_days), 1)
         unit = max(2 ** (int(needed).bit_length() - 3), NODE if needed > NODE else 1)
         return math.ceil(needed / unit) * unit
-    return request.cluster.gpus_used or request.cluster.domain
+    domain = request.cluster.gpus_used or request.cluster.domain
+    if not (request.gpu_hours or request.budget_flops):
+        return domain
+    flops_an_hour = (request.mfu or GUESSED_MFU) * request.cluster.gpu.bf16_flops * HOUR_S
+    gpu_hours = min(request.gpu_hours or math.inf, (request.budget_flops or math.inf) / flops_an_hour)
+    wanted = min(gpu_hours / (24 * (request.deadline_days or SEASON_DAYS)), MOST_ASSUMED_GPUS)
+    return max(2 ** math.ceil(math.log2(wanted)), domain) if wanted > domain else domain
 
 
 def _days_within_limits(request: Request, gpus: int) -> float:

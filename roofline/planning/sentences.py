@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from roofline.planning.request import Request
+from roofline.text import counted
 from roofline.units import DAY_S, HOUR_S, YEAR_DAYS, show_bytes, show_count, show_seconds
 
 Document = dict[str, Any]
@@ -31,10 +32,6 @@ def show_days(days: float | None) -> str:
     return "never" if days is None else show_duration(days * DAY_S)
 
 
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
 def _on(plan: Document) -> str:
     return f"{plan['gpus']:,} × {plan['cluster']['gpu'].get('name', 'GPU')}"
 
@@ -55,10 +52,11 @@ def _answer(plan: Document) -> str:
     takes = "would take" if plan["fits"] is False else "takes"
     run = f"Training {name} on {tokens} {takes} {_length(plan)}"
     if plan["question"] == "duration":
-        return f"{run}, on {_on(plan)}."
+        return f"{run}, on {_on(plan)}{', if it fitted' * (plan['fits'] is False)}."
     deadline = f"a deadline of {show_days(plan['deadline']['days'])}"
     if plan["deadline"]["met"]:
-        return f"The fewest GPUs that meet {deadline} are {_on(plan)}. {run}."
+        batch = f"a batch of {show_count(plan['batch'] * plan['seq_len'])} tokens"
+        return f"The fewest GPUs that meet {deadline} are {_on(plan)}, with {batch}. {run}."
     return f"No number of GPUs meets {deadline}. The fastest is {_on(plan)}. {run}."
 
 
@@ -135,14 +133,16 @@ def summary(plan: Document) -> list[str]:
 
 def _assumptions(plan: Document, request: Request) -> Iterator[str]:
     if not (request.gpus or request.question == "deadline"):
-        why = "spends the budget by the deadline" if request.gpu_hours and request.deadline_days else "is one domain"
+        why = "is one domain" if plan["gpus"] <= request.cluster.domain else "suits the budget"
         yield f"No --gpus was given, so this is for {plan['gpus']:,}, which {why}."
     if plan["model"]["stand_in"] and plan["predicted"]:
         yield "A size alone counts 6ND FLOPs. The layout and the memory are those of a dense model shaped like Llama 3."
     if request.question == "model" and not request.tokens:
         yield f"Compute-optimal is taken as {request.tokens_per_param:g} tokens a parameter."
     if plan["basis"] == "unlimited memory":
-        yield "Times are those of GPUs with unlimited memory, so they are lower bounds."
+        yield f"Times are lower bounds, for GPUs with unlimited memory and the layout {plan['timed_layout_text']}."
+    if (layout := plan["layout"]) and layout["pp"] > 1 and layout["schedule"] != "gpipe" and request.stack == "jax":
+        yield f"{layout['schedule']} needs a pipeline runtime. For what plain jit can run, use --only=schedule=gpipe."
     if plan["predicted"] and not plan["predicted"]["full_search"]:
         yield "Only the leading meshes were searched in full, so `sweep` can find a layout a few percent faster."
     if plan["basis"] == "mfu":
@@ -168,7 +168,10 @@ def notes(plan: Document, request: Request) -> list[str]:
             "waits for the last to be written."
         )
     if plan["basis"] != "mfu" and len({point["batch"] for point in (plan["scaling"] or {}).get("points", ())}) > 1:
-        found.append("The batch was left open, so each number of GPUs has one that suits it. Fix it with --batch.")
+        found.append(
+            "The batch was left open, so each number of GPUs has one that suits it. Fix it with --batch: a larger one "
+            "can do with fewer GPUs."
+        )
     domain = request.cluster.domain
     if plan["gpus_per_domain"] < min(domain, plan["gpus"]):
         found.append(

@@ -7,8 +7,8 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from roofline.planning.document import RACK
-from roofline.planning.sentences import Document, counted, figure, show_days, show_duration
-from roofline.text import WIDTH, plain, table
+from roofline.planning.sentences import Document, figure, show_days, show_duration
+from roofline.text import WIDTH, counted, plain, table
 from roofline.units import show_bytes, show_count, show_seconds
 
 Show = Callable[[float], str]
@@ -85,7 +85,7 @@ def _work(plan: Document) -> Table:
         "Cluster": f"{plan['gpus']:,} × {plan['cluster']['name']} at {figure(plan['peak_flops'] / 1e12)} TFLOP/s: "
         f"{_machines(plan)}",
         "Power": plan["power_kw"] and ranged(plan, "power_kw", _metric("W")),
-        "Layout": predicted and _breakable(predicted["layout_text"]),
+        "Leanest" if plan["fits"] is False else "Layout": predicted and _breakable(predicted["layout_text"]),
         "Memory": predicted
         and f"{show_bytes(predicted['memory_bytes'])} of {show_bytes(predicted['capacity_bytes'])} usable: "
         + ("fits" if predicted["fits"] else "does not fit"),
