@@ -1,5 +1,6 @@
 """A user's own program, from a JAX function or an HLO dump to a report."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -38,7 +39,8 @@ def analyze(
     """What one call of `fn(*args)` costs on a GPU cluster. Nothing is allocated, and nothing runs.
 
     `fn` is plain or jitted. `args` are pytrees of arrays or `ShapeDtypeStruct`s, sharded on a `Mesh` or an
-    `AbstractMesh` of any size. An error in `fn` itself is raised as JAX raises it.
+    `AbstractMesh` of any size. Bind keyword arguments with `functools.partial`. An error in `fn` itself is raised as
+    JAX raises it.
     """
     hardware, rates = load_cluster(cluster), load_stack(stack)
     compiled = compile_step(
@@ -113,7 +115,9 @@ def sweep(
     """
     import jax
 
-    hardware = load_cluster(cluster)
+    hardware, keywords = load_cluster(cluster), list(inspect.signature(analyze).parameters)[2:]
+    if mistyped := settings.keys() - keywords:
+        raise unknown("keyword", min(mistyped), keywords)
     target_of(compiler, hardware.gpu)
     reports, failures, first_error = [], {}, None
     for mesh in [_jax_mesh(shape, axis_type) for shape in _chosen(meshes, gpus, axes)]:
@@ -132,7 +136,8 @@ def sweep(
 
 def _chosen(meshes: Iterable[Any] | None, gpus: int | None, axes: Sequence[str]) -> list[Any]:
     if meshes is not None and gpus is None and not axes:
-        chosen: list[Any] = [meshes] if isinstance(meshes, str | Mapping) else list(meshes)
+        one = isinstance(meshes, str | Mapping) or not isinstance(meshes, Iterable)
+        chosen: list[Any] = [meshes] if one else list(meshes)
     elif meshes is None and gpus is not None and axes:
         check_gpus(count := parse_count(gpus, "gpus"))
         chosen = _divisions(count, [axes] if isinstance(axes, str) else list(axes))

@@ -1,8 +1,11 @@
 """From a JAX function and its arguments to a program for GPUs. Nothing is allocated and nothing runs."""
 
 import contextlib
+import functools
+import logging
+import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,29 +31,57 @@ _CALLBACKS = (
 def lower(fn: Callable[..., Any], args: Sequence[Any]) -> Program:
     if not callable(fn):
         raise InputError(f"The first argument must be a function, not {type(fn).__name__}. Its arguments follow it.")
-    jitted = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
-    mesh = _mesh_of(args)
-    args = args if mesh is None else jax.tree.map(_unplaced, args)
+    keywords = {}
+    # Another jit around a jitted function would lose its donation.
+    if isinstance(bound := fn, functools.partial) and isinstance(bound.func, jax.stages.Wrapped):
+        fn, args, keywords = bound.func, (*bound.args, *args), bound.keywords
+    if (mesh := _mesh_of((args, keywords))) is not None:
+        args, keywords = jax.tree.map(_unplaced, (args, keywords))
+    lowered = functools.partial(_lower, _jitted(fn, args, mesh), args, keywords)
     try:
         # Lowered for CPUs, a ragged dot would become a dense one with many times the FLOPs.
-        return _lower(jitted, args, mesh, "cuda")
+        return lowered(mesh, "cuda")
     except (RuntimeError, ValueError, SystemError) as error:
         frames = traceback.extract_tb(error.__traceback__)
         if any(Path(frame.filename).parent.name == "cudnn" for frame in frames):
             raise InputError(_CUDNN) from error
         if "different from the lowering platform" in str(error):
-            return replace(_lower(jitted, args, mesh, "cpu"), notes=(_CALLBACKS,))
+            return replace(lowered(mesh, "cpu"), notes=(_CALLBACKS,))
         if "AbstractDevice" in str(error):  # Pallas asks which GPU its kernel is for
             device = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
-            return _lower(jitted, args, (mesh or AbstractMesh((), ())).update(abstract_device=device), "cuda")
+            return lowered((mesh or AbstractMesh((), ())).update(abstract_device=device), "cuda")
         raise
 
 
-def _lower(jitted: Any, args: Sequence[Any], mesh: AbstractMesh | None, platform: str) -> Program:
+def _jitted(fn: Callable[..., Any], args: Sequence[Any], mesh: AbstractMesh | None) -> Any:
+    if isinstance(fn, jax.stages.Wrapped):
+        return fn if mesh is None else xla.on_mesh(fn, mesh)
+    if nnx := sys.modules.get("flax.nnx"):  # to `jax.jit`, what a step changes in its model is dead code
+        objects = jax.tree.leaves(args, is_leaf=lambda each: isinstance(each, nnx.Pytree))
+        if any(isinstance(each, nnx.Pytree) for each in objects):
+            return nnx.jit(fn)
+    return jax.jit(fn)
+
+
+def _lower(jitted: Any, args: Any, keywords: Any, mesh: AbstractMesh | None, platform: str) -> Program:
     # With a mesh in context, the function may name shardings by a bare PartitionSpec.
-    with contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh):
-        lowered = jitted.trace(*args).lower(lowering_platforms=(platform,))
-    return xla.to_program(getattr(lowered, "lowered", lowered))  # `nnx.jit` wraps JAX's
+    with contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh), _without_plugin_error():
+        return xla.to_program(xla.lower_for(jitted.trace(*args, **keywords), platform))
+
+
+@contextlib.contextmanager
+def _without_plugin_error() -> Iterator[None]:
+    """JAX may start here, and logs a traceback when the cuda compiler's plugin finds no GPU libraries."""
+
+    def other(record: logging.LogRecord) -> bool:
+        return "plugin configuration error" not in str(record.msg)
+
+    logger = logging.getLogger("jax._src.xla_bridge")
+    logger.addFilter(other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(other)
 
 
 def _mesh_of(args: Sequence[Any]) -> AbstractMesh | None:

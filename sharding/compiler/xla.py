@@ -3,13 +3,17 @@
 import io
 import math
 import re
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import pjit
 from jax._src.interpreters import mlir, pxla
 from jax.extend import backend
 from jax.extend.mlir import ir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 from jaxlib.mlir.dialects import sdy
 
@@ -26,8 +30,40 @@ func.func @stop() -> tensor<2xf32> {
 """
 
 
+def on_mesh(jitted: Any, mesh: AbstractMesh) -> Any:
+    """JAX takes bare PartitionSpecs in `in_shardings` and `out_shardings` only with a mesh of real devices."""
+    if not (info := getattr(jitted, "_jit_info", None)):
+        return jitted
+    given = {key: getattr(info, key) for key in ("in_shardings_leaves", "out_shardings_leaves")}
+    named = {
+        key: tuple(NamedSharding(mesh, each) if isinstance(each, PartitionSpec) else each for each in leaves)
+        for key, leaves in given.items()
+    }
+    return jitted if named == given else pjit._cpp_pjit(jitted._fun, info._replace(**named))
+
+
+def lower_for(traced: Any, platform: str) -> Any:
+    pallas = sys.modules.get("jax._src.pallas.pallas_call")
+    rules = ((pallas.pallas_call_p, _keep_cost_estimate),) if pallas else None
+    parameters = mlir.LoweringParameters(override_lowering_rules=rules)
+    return getattr(traced, "traced", traced).lower(lowering_platforms=(platform,), _private_parameters=parameters)
+
+
+def _keep_cost_estimate(context: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+    """Pallas drops a kernel's estimate when it lowers it for GPUs, so a call that carries it stands in."""
+    if not (estimate := params["cost_estimate"]) or params["interpret"]:
+        return mlir._lowerings[context.primitive].rule(context, *operands, **params)
+    call = jax.ffi.ffi_call("pallas_call", [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in context.avals_out])
+    cost = {key: np.int64(getattr(estimate, key)) for key in ("flops", "bytes_accessed")}
+    return mlir.lower_fun(lambda *arrays: call(*arrays, cost_estimate=cost))(context, *operands)
+
+
 def to_program(lowered: Any) -> Program:
     module, details = lowered.compiler_ir("stablehlo"), lowered._lowering.compile_args
+    mesh = _mesh(module)
+    # When no argument is sharded, JAX counts one device even if the function names a mesh.
+    partitions = module.operation.attributes["mhlo.num_partitions"]
+    module.operation.attributes["mhlo.num_partitions"] = ir.IntegerAttr.get(partitions.type, math.prod(mesh.values()))
     free_arguments, free_results = pxla.get_prop_to_input_output(
         details["in_shardings"], details["out_shardings"], len(details["ordered_effects"])
     )
@@ -35,7 +71,7 @@ def to_program(lowered: Any) -> Program:
     module.operation.write_bytecode(bytecode)
     return Program(
         stablehlo=bytecode.getvalue(),
-        mesh=_mesh(module),
+        mesh=mesh,
         arguments=_arguments(module),
         free_arguments=free_arguments,
         free_results=free_results,
@@ -51,7 +87,7 @@ def _mesh(module: Any) -> dict[str, int]:
         if operation.operation.name == "sdy.mesh":
             axes = map(sdy.MeshAxisAttr, sdy.MeshAttr(operation.attributes["mesh"]).axes)
             mesh = {axis.name: axis.size for axis in axes}
-            if mesh and math.prod(mesh.values()) == devices:
+            if mesh and devices in (1, math.prod(mesh.values())):
                 return mesh
     return {"devices": devices} if devices > 1 else {}
 

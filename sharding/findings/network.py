@@ -24,7 +24,7 @@ def crossing_nodes(report: Report) -> Iterator[Finding]:
     """Prices the same program with each axis moved to each other place in the mesh."""
     mesh, collectives, least_s = report.ledger.mesh, report.ledger.collectives, HEAVY * report.step_time_s
     experts = report.layout and report.layout.ep > 1  # their groups follow the order, so they would not be the same
-    if experts or report.gpus <= report.cluster.domain or sum(report.price.exposed_s) < least_s:
+    if experts or report.gpus <= report.cluster.domain or sum(report.price.exposed_s) <= least_s:
         return
     if not (others := _other_orders(mesh)):
         return
@@ -44,9 +44,8 @@ def crossing_nodes(report: Report) -> Iterator[Finding]:
             f"and in another order of the mesh they would {'stay in one' if after == 1 else f'span {after:.0f}'}."
         )
         remedy = f"Set order={'+'.join(order)}." if report.layout else f"Order the mesh's axes ({', '.join(order)})."
-        yield finding(
-            report, "axis-order", problem, remedy, where=collectives[heaviest].where, axes=axes, cost_s=cost_s
-        )
+        where = "" if report.layout else collectives[heaviest].where  # the built-in step is not the user's to change
+        yield finding(report, "axis-order", problem, remedy, where=where, axes=axes, cost_s=cost_s)
 
 
 def _other_orders(mesh: Mesh) -> list[Mesh]:

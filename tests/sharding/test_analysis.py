@@ -1,3 +1,4 @@
+import functools
 import gzip
 import json
 import os
@@ -41,6 +42,55 @@ def test_every_kind_of_mesh_counts_one_gpus_share(axis_type, concrete, manual):
     report = sharding.analyze(fn, *args).to_dict()
     assert report["flops"]["matmul"] == 67_108_864 and report["mesh"] == {"rows": 4}
     assert report["collectives"] == report["findings"] == []
+
+
+@pytest.mark.parametrize("how", ["constraint", "shard_map", "in_shardings"])
+def test_a_mesh_that_only_the_function_or_the_sweep_names(how):
+    mesh, specs = four(), (P("rows"), P())
+    fn = {
+        "constraint": lambda x, w: jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P("rows"))) @ w,
+        "shard_map": jax.shard_map(jnp.matmul, mesh=mesh, in_specs=specs, out_specs=P("rows")),
+        "in_shardings": jax.jit(jnp.matmul, in_shardings=specs),
+    }[how]
+    args = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands(mesh)]
+    reports = [
+        *sharding.sweep(lambda _: (fn, args), mesh),
+        *([] if how == "in_shardings" else [sharding.analyze(fn, *args)]),
+    ]
+    assert {(report.ledger.flops("matmul"), report.gpus) for report in reports} == {(67_108_864, 4)}
+
+
+def test_a_plain_nnx_step_keeps_its_backward_pass():
+    def step(model, x):
+        gradients = nnx.grad(lambda model: jnp.square(model(x)).sum())(model)
+        nnx.update(model, jax.tree.map(jnp.subtract, nnx.state(model), gradients))
+        return x.sum()
+
+    model = nnx.Linear(512, 256, use_bias=False, rngs=nnx.Rngs(0))
+    assert sharding.analyze(step, model, operands(four())[0]).ledger.flops("matmul") == 2 * 67_108_864
+
+
+def test_keywords_bound_to_a_jitted_function_leave_its_donation():
+    add = jax.jit(lambda a, b, times: a + b * times, donate_argnums=0, static_argnames="times")
+    square = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+    assert sharding.analyze(functools.partial(add, times=2), square, square).memory_bytes == 8 * 2**20
+
+
+def test_a_pallas_kernels_declared_cost_is_taken():
+    from jax.experimental import pallas
+
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    square = jax.ShapeDtypeStruct((128, 128), jnp.float32)
+    cost = pallas.CostEstimate(flops=10**12, transcendentals=0, bytes_accessed=10**9)
+    ledger = sharding.analyze(pallas.pallas_call(double, out_shape=square, cost_estimate=cost), square).ledger
+    assert (ledger.flops("other"), ledger.hbm_bytes, ledger.unknown) == (10**12, 10**9, ())
+
+
+def test_a_program_that_does_nothing_on_several_nodes():
+    mesh = AbstractMesh((4, 8), ("rows", "columns"), axis_types=(AxisType.Auto,) * 2)
+    assert sharding.analyze(jax.jit(lambda x: x, donate_argnums=0), operands(mesh)[0]).to_dict()["findings"] == []
 
 
 def test_a_jitted_functions_shardings_and_static_arguments_are_honoured():
