@@ -49,7 +49,7 @@ def run(options: Options) -> Result:
 
 
 def _csv_row(run: dict[str, Any]) -> dict[str, Any]:
-    row = dict(run, notes=" ".join(run["notes"]))
+    row: dict[str, Any] = dict(run, notes=" ".join(run["notes"]))
     row["predicted_step_time_low_s"], row["predicted_step_time_high_s"] = row.pop("predicted_step_time_range_s")
     return row
 

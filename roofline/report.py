@@ -137,10 +137,8 @@ class Report:
     def notes(self) -> list[str]:
         notes, pipeline = list(self.ledger.notes), self.ledger.pipeline
         if self.ledger.unknown:
-            notes.append(
-                f"{len(self.ledger.unknown)} kernels or loops could not be counted, so FLOPs, bytes and times are "
-                "lower bounds."
-            )
+            what = f"{count} kernels or loops" if (count := len(self.ledger.unknown)) > 1 else "One kernel or loop"
+            notes.append(f"{what} could not be counted, so FLOPs, bytes and times are lower bounds.")
         if self.ledger.source == "formula" and pipeline.stages > 1 and pipeline.schedule != "gpipe":
             notes.append(
                 f"{pipeline.schedule} is not an SPMD program: its bubble and its activations in flight are priced "
@@ -203,6 +201,7 @@ class Report:
         return {
             "layout": self.layout and self.layout.to_dict(),
             "source": ledger.source,
+            "priced_on": {"cluster": self.cluster.name, "stack": price.stack.name, "ideal": price.ideal},
             "mesh": {axis: int(size) for axis, size in ledger.mesh.items()},
             "gpus": self.gpus,
             "gpus_per_domain": int(gpus_per_domain(ledger.mesh, self.cluster)),

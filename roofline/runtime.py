@@ -16,7 +16,7 @@ def with_runtime(ledger: Ledger, job: Job, layout: Layout) -> Ledger:
     if layout.tp_overlap:
         ledger = replace(ledger, collectives=tuple(map(_tiled, ledger.collectives)))
     if np.any(ledger.pipeline.dual):
-        ledger = _with_twin_stages(ledger, layout)
+        ledger = _with_twin_stages(ledger, job, layout)
     if np.any(layout.offloads("optimizer")):
         ledger = _offload_optimizer(ledger, layout)
     if np.any(layout.offloads("activations")):
@@ -32,7 +32,7 @@ def _tiled(collective: Collective) -> Collective:
     return collective
 
 
-def _with_twin_stages(ledger: Ledger, layout: Layout) -> Ledger:
+def _with_twin_stages(ledger: Ledger, job: Job, layout: Layout) -> Ledger:
     """Under DualPipe a GPU gathers and reduces for two stages, and each stage's two holders sum their gradients."""
     dual = ledger.pipeline.dual
     twice = (
@@ -44,7 +44,7 @@ def _with_twin_stages(ledger: Ledger, layout: Layout) -> Ledger:
         axes=("pp",),
         groups=Strided(((2, layout.strides["pp"] * np.maximum(layout.pp // 2, 1)),)),
         dtype="f32",
-        bytes=ledger.memory["optimizer"] / 2,  # one fp32 sum for each pair of moments
+        bytes=4 * 2 * job.model.params / layout.gpus * np.where(layout.zero == 1, 1, layout.dp * layout.cp),
         count=1 * dual,
         phase="backward",
         part="step",

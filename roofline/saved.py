@@ -54,7 +54,7 @@ def load_saved(path: str | Path) -> Saved:
         raise InputError(f"{path} has format {document['format']!r:.20}; this meshlens reads {FORMAT}. Upgrade it.")
     try:
         reports = [_report(each) for each in document.get("reports", [document])]
-        saved = Saved(reports, _setting(document) if "reports" in document else {})
+        saved = Saved(reports, _setting(document))
     except KeyError as error:
         raise InputError(f"{path} is not a report: it lacks {error}. {_HOW}") from None
     except (TypeError, AttributeError, ValueError):
@@ -65,6 +65,8 @@ def load_saved(path: str | Path) -> Saved:
 
 
 def _setting(document: dict[str, Any]) -> dict[str, str]:
+    if "reports" not in document:
+        return {key: str(value) for key, value in document.get("priced_on", {}).items()}
     named = {key: (document.get(key) or {}).get("name") for key in ("model", "cluster")}
     named |= {key: (document.get("job") or {}).get(key) for key in ("gpus", "batch", "seq_len", "precision")}
     named |= {key: document.get(key) for key in ("stack", "ideal")}

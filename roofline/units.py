@@ -68,7 +68,7 @@ def show_bytes(value: float) -> str:
 
 
 def show_seconds(value: float) -> str:
-    return _scaled(value, [(1, " s"), (1e-3, " ms"), (1e-6, " µs")]) if value else "0 s"
+    return _scaled(value, [(1, " s"), (1e-3, " ms"), (1e-6, " µs"), (1e-9, " ns")]) if value else "0 s"
 
 
 def show_count(value: float) -> str:

@@ -11,6 +11,7 @@ from roofline.units import show_bytes, show_count, show_seconds
 
 NAMED = 3  # meshes in one sentence
 NOTABLY = 0.02  # slower, for the cause to be worth a sentence
+LITTLE_WASTED = 0.8  # of a step in useful kernels
 TIGHT = 0.95  # of the usable memory
 
 
@@ -53,9 +54,13 @@ def _why(sweep: Sweep, best: Row) -> str:
     largest = sorted(shares.items(), key=lambda item: -item[1])[:NAMED]
     lost = [f"{share:.0%} to {cause}" for cause, share in largest if share >= 0.005]
     losses = f"It loses {_listed(lost)}." if lost else "It loses next to nothing."
-    keeps_up = len(sweep.rows) > 1 and report.bound != "communication"
-    lead = "It wins because the network keeps up and little is wasted: it" if keeps_up else "It"
-    return f"{lead} is {regime(report)}, with {useful:.0%} of a step in useful kernels. {losses}"
+    (cause, share), in_kernels = largest[0], f"with {useful:.0%} of a step in useful kernels"
+    if share > useful and "traffic" not in cause:  # the regime compares only kernels and network
+        return f"It is held back by {cause}, {in_kernels}. {losses}"
+    lead = "It" if len(sweep.rows) == 1 else "It wins because it wastes least: it"
+    if len(sweep.rows) > 1 and report.bound != "communication" and useful > LITTLE_WASTED:
+        lead = "It wins because the network keeps up and little is wasted: it"
+    return f"{lead} is {regime(report)}, {in_kernels}. {losses}"
 
 
 def _against(sweep: Sweep, best: Row) -> str:
@@ -78,7 +83,8 @@ def _name(sweep: Sweep, row: Row) -> str:
 
 def _handicap(sweep: Sweep, row: Row, best: Row) -> str:
     known_as = landmark(row.layout) or ""
-    name = f"P{known_as[1:]}" if known_as.startswith("pure") and not sweep.written else _name(sweep, row)
+    pure = known_as.startswith("pure") and row.layout.ep == 1 and not sweep.written
+    name = f"P{known_as[1:]}" if pure else _name(sweep, row)
     if not row.figures.fits:
         return f"{name} does not fit, by {show_bytes(row.report.missing_bytes)}."
     if best.ledger and not row.ledger:  # like with like

@@ -35,7 +35,7 @@ def heading(question: Question) -> Iterator[RenderableType]:
     job, cluster = question.job, question.cluster
     yield plain(f"{model_text(job.model)} on {question.gpus:,} × {cluster.gpu.name} ({cluster.name})", "bold")
     yield plain(
-        f"{job.batch:,} sequences of {job.seq_len:,} tokens a step ({show_count(job.tokens)} tokens, "
+        f"{counted(job.batch, 'sequence')} of {job.seq_len:,} tokens a step ({show_count(job.tokens)} tokens, "
         f"{job.tokens / question.gpus:,.0f} a GPU), {assumptions(question)}"
     )
 

@@ -50,5 +50,6 @@ def by_the_book(layout: Layout, cluster: Cluster) -> tuple[float, float, str]:
     quoted = book.critical_batch_limit(cluster, across=across) / (1 + pair)
     if layout.tp > 1:
         note = "A node's GPUs share its way out, so TP within a node does not lower the critical batch."
+        note = "TP takes up the NVLink domain, so the weights cross the scale-out link alone." if nvlink_bound else note
         return quoted, scale_out_alone, note
     return quoted, book.critical_batch(cluster, layout.gpus), note

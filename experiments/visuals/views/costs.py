@@ -50,9 +50,13 @@ def memory_split(reports: Sequence[Json], labels: Sequence[str], *, linked: bool
         for at, part in enumerate(parts)
     ]
     capacities = [report["capacity_bytes"] / GB for report in reports]
+    totals_gb = [report["memory_bytes"] / GB for report in reports]
+    cut_at = 2 * max(*capacities, min(totals_gb))
+    cut = " The longest bars are cut off." * (max(totals_gb) > cut_at)
     return Bars(
         title="Memory on a GPU",
-        caption="At the step's peak, on the stage that needs most." + SAMPLED * (linked and len(reports) > BARS_SHOWN),
+        caption=f"At the step's peak, on the stage that needs most.{cut}"
+        + SAMPLED * (linked and len(reports) > BARS_SHOWN),
         quantity="memory",
         unit="GB",
         labels=labels,
@@ -60,6 +64,6 @@ def memory_split(reports: Sequence[Json], labels: Sequence[str], *, linked: bool
         totals=[show_bytes(report["memory_bytes"]) for report in reports],
         limit_name="usable capacity",
         limits=capacities,
-        cut_at=2 * max(*capacities, min(report["memory_bytes"] for report in reports) / GB),
+        cut_at=cut_at,
         linked=linked,
     )

@@ -51,7 +51,8 @@ def test_tracks_hold_the_reports_compute_and_each_axis_traffic(batch, options):
     report = report_of("dp=2,fsdp=4,cp=2,tp=4,offload=optimizer", batch, **options)
     tracks, expected = {track: slices for (_, track), slices in tracks_of(report).items()}, report.to_dict()
     assert seconds(tracks["compute"]) == pytest.approx(expected["time_s"]["compute"], rel=1e-5)
-    assert set(expected["exposed_by_axis_s"]) == {"tp", "cp", "fsdp", "dp+cp"} and "host link" in tracks
+    weights = {"fsdp+cp", "dp"} if "stack" in options else {"fsdp", "dp+cp"}
+    assert set(expected["exposed_by_axis_s"]) == {"tp", "cp", *weights} and "host link" in tracks
     for axis, exposed_s in expected["exposed_by_axis_s"].items():
         slices = [each for track in tracks if track.split()[0] == axis for each in tracks[track]]
         total_s = sum(each["time_s"] for each in expected["collectives"] if "+".join(each["axes"]) == axis)
