@@ -38,7 +38,8 @@ def _mesh_rules(job: Job, layout: Layout) -> Iterator[Rule]:
     )
     width = math.gcd(model.d_ff * bool(model.mlp_layers), model.shared_experts * model.d_ff_expert)
     yield Rule(width % tp == 0, "tp", lambda: f"does not divide the model's MLP width of {width:,}")
-    yield Rule(layout.pp <= (model.moe_layers or model.layers), "pp", lambda: "has more stages than there are layers")
+    piped = f"layers{' with experts' * bool(model.moe_layers and model.mlp_layers)}"
+    yield Rule(layout.pp <= (model.moe_layers or model.layers), "pp", lambda: f"has more stages than there are {piped}")
     yield Rule(
         (cp == 1) | (job.seq_len % (2 * cp) == 0),
         "cp",

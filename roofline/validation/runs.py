@@ -32,7 +32,7 @@ _TRAINERS = dict.fromkeys(("maxtext", "pax", "paxml"), "jax")
 _TRAINERS |= dict.fromkeys(("megatron-lm", "megatron-core", "megatron-bridge", "nemo"), "megatron")
 _TRAINERS |= dict.fromkeys(("fsdp", "torchtitan", "llm-foundry", "llmfoundry"), "pytorch-fsdp")
 _TRAINERS |= {name: name for name in STACKS} | {"other": "generic"}
-_GATED = {"swiglu": True, "geglu": True, "gelu": False, "relu": False}
+_GATED = {"swiglu": True, "geglu": True, "gelu": False, "relu": False, "relu2": False}
 
 
 class Run(NamedTuple):

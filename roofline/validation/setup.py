@@ -58,8 +58,9 @@ class Setup:
             raise InputError(f"dp × fsdp = {ranks:,} does not divide the batch of {job.batch:,}. Make them agree.")
         if stated.tp % stated.etp:
             raise InputError(f"etp={stated.etp} has to divide tp={stated.tp}: wider experts cannot be predicted.")
+        impossible = {"ep": True, "etp": not job.model.experts, "pp": stated.pp > job.model.layers}
         for rule in broken_rules(job, stated):
-            if rule.key in ("ep", "pp") or (rule.key == "etp" and not job.model.experts):
+            if impossible.get(rule.key):
                 raise InputError(f"{rule.key}={getattr(stated, rule.key)} {rule.why()}. Check the row.")
         sizes = divisors(job.batch // ranks)
         usual: dict[str, Any] = {
