@@ -78,7 +78,7 @@ class _Timeline:
     def _kernel(self, op: Op, dying: set[Value]) -> None:
         """A result takes the place of an operand that it updates, or that is read for the last time in step with it."""
         updated = updated_in_place(op)
-        in_step = op.opcode == "all-reduce" or (op.opcode == "fusion" and _is_elementwise(op))
+        in_step = op.opcode == "all-reduce" or (op.opcode == "fusion" and _runs_in_place(op))
         spare = [value for value in op.inputs if value in dying and self._writable(value)] if in_step else []
         replaced = set()
         for value in op.outputs:
@@ -146,8 +146,10 @@ def _copied_from(kernel: Op, value: Value) -> Value:
     return value
 
 
-def _is_elementwise(kernel: Op) -> bool:
-    return not any(op.opcode in ("transpose", "reverse", "gather", "dot", "custom-call") for op in kernel.inner)
+def _runs_in_place(kernel: Op) -> bool:
+    """XLA's memory analysis shows new buffers for a kernel with several results."""
+    moves = ("transpose", "reverse", "gather", "dot", "custom-call")
+    return len(kernel.outputs) == 1 and not any(op.opcode in moves for op in kernel.inner)
 
 
 def _same_room(old: Value, new: Value) -> bool:

@@ -14,6 +14,7 @@ from sharding.hlo.graph import Block
 from sharding.hlo.memory import Buffer, Memory
 from sharding.hlo.module import Module
 from sharding.hlo.offload import place_on_host
+from sharding.hlo.order import order_for_memory
 from sharding.hlo.overlap import assign_regions, hideable
 from sharding.hlo.phases import assign_phases
 from sharding.hlo.program import build_program
@@ -68,6 +69,8 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Source) -> Readin
         fuse(entry)
     tally = Tally(module, topology, set() if module.scheduled else hideable(entry))
     tally.add(entry, 1)
+    if not module.scheduled:
+        order_for_memory(entry)
     memory = Memory(module, entry)
     return Reading(
         ledger=_ledger(tally, memory, source),

@@ -1,0 +1,42 @@
+"""Programs as users write them, against counts worked out on paper."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from tests.sharding.hlo.programs import array, compiled_ledger, mesh_of, on
+
+pytestmark = pytest.mark.compiler
+MIB = 2**20
+
+
+def unrolled_gradient(weights, x):
+    def loss(weights, x):
+        for up, down in weights:
+            x = jax.checkpoint(lambda x, up, down: x + jax.nn.gelu(x @ up) @ down)(x, up, down)
+        return (x**2).mean()
+
+    return jax.grad(loss)(weights, x)
+
+
+@pytest.mark.parametrize("layers", [4, 12])
+def test_unrolled_layers_under_remat_hold_one_layers_activations_at_a_time(layers):
+    # Each layer's input and one gradient of that size, and four wide arrays, as in the GPU compiler's memory analysis:
+    # the activation, what goes into it, and the gradients of both.
+    ledger = compiled_ledger(unrolled_gradient, [(array(64, 256), array(256, 64))] * layers, array(65536, 64))
+    assert ledger.memory_bytes == pytest.approx(((layers + 1) * 16 + 4 * 64) * MIB, rel=0.02)
+
+
+def test_unrolled_layers_under_fsdp_do_not_pile_up_whole_gradients():
+    mesh = mesh_of(x=64)
+
+    def loss(weights, x):
+        for w in weights:
+            x = jax.lax.with_sharding_constraint(jax.checkpoint(lambda x, w: jnp.tanh(x @ w))(x, w), on(mesh, "x"))
+        return x.sum()
+
+    whole, layers = array(2048, 2048, sharding=on(mesh, "x")), 16
+    step = jax.jit(jax.grad(loss), out_shardings=on(mesh, "x"))
+    ledger = compiled_ledger(step, [whole] * layers, array(64 * 4096, 2048, sharding=on(mesh, "x")))
+    inputs, weight = layers * 32 * MIB, 16 * MIB
+    assert inputs < ledger.memory_bytes < inputs + 3 * 32 * MIB + 4 * weight
