@@ -3,29 +3,11 @@
 import math
 
 from sharding.hlo.custom_calls import custom_call, declared_bytes, does_nothing
-from sharding.hlo.graph import ALIASES, SLICES, UPDATES, Op, Value
+from sharding.hlo.graph import SLICES, UPDATES, Op, Value
 from sharding.hlo.matmuls import Arithmetic, convolution, dot
+from sharding.hlo.opcodes import ARITHMETIC, NO_KERNEL, PRODUCTS
 from sharding.hlo.syntax import integers
 
-ARITHMETIC = frozenset(
-    {"add", "subtract", "multiply", "divide", "remainder", "negate", "abs", "sign", "maximum", "minimum", "clamp"}
-    | {"exponential", "exponential-minus-one", "log", "log-plus-one", "logistic", "erf", "power", "sqrt", "rsqrt"}
-    | {"cbrt", "sine", "cosine", "tan", "asin", "acos", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
-    | {"ceil", "floor", "round-nearest-afz", "round-nearest-even", "is-finite", "compare", "select", "map", "mulhi"}
-    | {"and", "or", "xor", "not", "popcnt", "count-leading-zeros"}
-    | {"shift-left", "shift-right-arithmetic", "shift-right-logical"}
-)
-PRODUCTS = frozenset({"dot", "ragged-dot", "scaled-dot", "convolution"})
-NO_KERNEL = ALIASES | {
-    "constant",
-    "after-all",
-    "partition-id",
-    "replica-id",
-    "nothing",
-    "recv",
-    "recv-done",
-    "send-done",
-}
 _RESHAPES = frozenset({"bitcast", "reshape"})
 _SCAN_WORK = 18  # for each element: XLA scans blocks of 16, then their totals
 
@@ -74,7 +56,7 @@ def _main_dtype(op: Op) -> str:
 def _plain_flops(op: Op) -> float:
     opcode = op.opcode
     if opcode in ARITHMETIC:
-        return op.outputs[0].shape.size
+        return op.outputs[0].shape.size * (2 if opcode == "fma" else 1)
     if opcode == "reduce":
         return op.inputs[0].shape.size * len(op.outputs)
     if opcode == "scatter":
@@ -85,6 +67,9 @@ def _plain_flops(op: Op) -> float:
         # A window as long as an axis that the result keeps is a cumulative sum, which GPUs do as a tree.
         sizes = zip(integers(window), windows.shape.dims, strict=False)
         return windows.shape.size * math.prod(min(size, _SCAN_WORK) if size == kept else size for size, kept in sizes)
+    if opcode == "scan":  # as the window above, which is how older versions write it
+        shape = op.inputs[0].shape
+        return shape.size * min(shape.dims[op.instruction.integers("dimensions")[0]], _SCAN_WORK)
     if opcode == "sort":
         shape = op.inputs[0].shape
         return shape.size * math.log2(max(shape.dims[op.instruction.integers("dimensions")[0]], 1))

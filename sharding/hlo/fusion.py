@@ -4,19 +4,19 @@ Cheap ops are computed inside the kernels that use them, several times over when
 them once. Kernels over the same index space then merge, when they share an array and nothing has to run between them.
 """
 
-from sharding.hlo.costs import ARITHMETIC
 from sharding.hlo.graph import SLICES, UPDATES, Block, Op, Value, in_dataflow_order, kernel_of
+from sharding.hlo.opcodes import ARITHMETIC, CASTS
 
 _VIEWS = frozenset({"reshape", "bitcast", "transpose"})  # a choice of layout makes these free
 _INLINED = (
     ARITHMETIC
     | SLICES
     | _VIEWS
-    | {"convert", "bitcast-convert", "reduce-precision", "stochastic-convert", "real", "imag", "complex"}
+    | CASTS
     | {"broadcast", "iota", "constant", "concatenate", "pad", "reverse", "partition-id", "replica-id"}
 )
 # These take in their operands' work, but their own results are stored.
-_ROOTS = UPDATES | {"reduce", "reduce-window", "rng-bit-generator", "rng"}
+_ROOTS = UPDATES | {"reduce", "reduce-window", "scan", "rng-bit-generator", "rng"}
 _FUSIBLE = _INLINED | _ROOTS
 _MAX_SOURCES = 96  # XLA's limit on a kernel's operands
 _MAX_COPIES = 8  # of one op, in different kernels

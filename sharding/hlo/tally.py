@@ -12,6 +12,7 @@ from sharding.hlo.limits import MAX_RUNS
 from sharding.hlo.matmuls import Arithmetic
 from sharding.hlo.module import Module
 from sharding.hlo.offload import transferred_bytes
+from sharding.hlo.opcodes import uncounted
 from sharding.hlo.topology import Topology
 
 _KINDS = {"ragged-all-to-all": "all-to-all", "send": "collective-permute"}
@@ -73,6 +74,7 @@ class Tally:
         work = attention_arithmetic(op) if op.opcode == "attention" else arithmetic(op)
         if op.opcode == "attention":
             self._note_open_loops(list(Block([], op.inner, []).walk()))
+        self.unknown += (Unknown("kernel", each.opcode, self.module.where(each.source)) for each in uncounted(op))
         if work is None:
             call = next(inner for inner in op.inner or [op] if inner.opcode == "custom-call")
             self.unknown.append(Unknown("kernel", call.instruction.target, self.module.where(op.source)))

@@ -40,3 +40,15 @@ def test_unrolled_layers_under_fsdp_do_not_pile_up_whole_gradients():
     ledger = compiled_ledger(step, [whole] * layers, array(64 * 4096, 2048, sharding=on(mesh, "x")))
     inputs, weight = layers * 32 * MIB, 16 * MIB
     assert inputs < ledger.memory_bytes < inputs + 3 * 32 * MIB + 4 * weight
+
+
+@pytest.mark.parametrize("fn", [jax.lax.erfc, jax.lax.erf_inv, jnp.exp2, jnp.log2, jnp.sinh, jax.lax.digamma])
+def test_an_elementwise_function_is_one_pass_however_xla_spells_it(fn):
+    ledger = compiled_ledger(fn, array(512, 512))
+    assert (len(ledger.kernels), ledger.hbm_bytes, ledger.unknown) == (1, 2 * MIB, ())
+
+
+def test_a_cumulative_sum_adds_each_element_at_least_once():
+    ledger = compiled_ledger(lambda x: jnp.cumsum(2 * x, 0), array(512, 512))
+    assert 512**2 + 511 * 512 <= ledger.flops("other") <= 20 * 512**2
+    assert (ledger.hbm_bytes, ledger.unknown) == (pytest.approx(2 * MIB, rel=0.01), ())

@@ -243,3 +243,33 @@ def test_the_marker_that_stops_a_compile_is_dropped():
         stop = (f32[2,2], f32[2]) custom-call(c), custom_call_target="Eigh"
         ROOT t = (f32[8], f32[2]) tuple(y, stop#1)""")
     assert ([kernel.name for kernel in ledger.kernels], ledger.unknown, ledger.memory_bytes) == (["y"], (), 64)
+
+
+@pytest.mark.parametrize("header", ["", SCHEDULED])
+@pytest.mark.parametrize("opcode", ["dott", "collective-reduce", "batch-norm-grad"])
+def test_an_opcode_that_the_reader_does_not_know_is_unknown(opcode, header):
+    work = f"x = f32[8] parameter(0)\ny = f32[8] {opcode}(x)"
+    fused = ledger_of(
+        "x = f32[8] parameter(0)\nz = f32[8] fusion(x), calls=f", above=f"f {{\n{work}\n}}", header=header
+    )
+    for ledger in (ledger_of(work, header=header), fused):
+        assert (ledger.unknown, ledger.hbm_bytes) == ((Unknown("kernel", opcode),), 64)
+
+
+def test_the_newer_elementwise_opcodes_fuse():
+    entry = "x = f32[1000] parameter(0)\na = f32[1000] exp2(x)\nb = f32[1000] fma(a, x, x)\nc = f32[1000] log2(b)"
+    ledger = ledger_of(entry)
+    assert (len(ledger.kernels), ledger.flops("other"), ledger.hbm_bytes, ledger.unknown) == (1, 4000, 8000, ())
+
+
+def test_a_scan_whose_step_is_more_than_elementwise_is_unknown():
+    step = """step {
+        x = f32[4,4] parameter(0)
+        so_far = f32[4,4] parameter(1)
+        y = f32[4,4] dot(so_far, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+        ROOT both = (f32[4,4], f32[4,4]) tuple(y, y)
+    }"""
+    entry = """xs = f32[9,4,4] parameter(0)
+        first = f32[4,4] parameter(1)
+        ys = (f32[9,4,4], f32[4,4]) scan(xs, first), dimensions={0}, num_carries=1, to_apply=step"""
+    assert ledger_of(entry, above=step).unknown == (Unknown("kernel", "scan"),)
