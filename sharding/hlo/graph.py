@@ -112,6 +112,18 @@ def bindings(op: Op) -> Iterator[tuple[Value, Value]]:
             yield from zip(block.outputs, op.outputs, strict=True)
 
 
+def condition_work(loop: Op) -> Block:
+    """A loop's condition, less its arithmetic on scalars: comparing a counter is no kernel of its own."""
+    condition = loop.blocks[0]
+    return Block(condition.inputs, [op for op in condition.ops if not _on_scalars(op)], [])
+
+
+def _on_scalars(op: Op) -> bool:
+    if op.blocks or op.opcode in COLLECTIVES or op.opcode == "custom-call":
+        return False
+    return all(value.shape.size <= 1 for value in op.inputs + op.outputs)
+
+
 def reachable(starts: list[Value], edges: dict[Value, list[Value]]) -> set[Value]:
     found, stack = set(starts), list(starts)
     while stack:

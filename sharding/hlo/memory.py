@@ -8,7 +8,7 @@ from typing import Literal
 from roofline.ledger import Phase
 from sharding.hlo.costs import updated_in_place
 from sharding.hlo.donation import donations
-from sharding.hlo.graph import ALIASES, Block, Op, Value
+from sharding.hlo.graph import ALIASES, Block, Op, Value, condition_work
 from sharding.hlo.module import Module
 from sharding.hlo.shapes import Shape
 
@@ -108,6 +108,9 @@ class _Timeline:
                 taken.add(lifetime)
             else:
                 self.allocate(before, lifetime.maker or op if lifetime else op, self.now)
+        if (test := condition_work(op)).ops:
+            self.home.update((new, self.home[old]) for old, new in zip(body.inputs, test.inputs, strict=True))
+            self.run(Block(test.inputs, test.ops, test.inputs))  # the state outlives the test
         self.run(body)
         self.home.update(
             (new, self.home[old]) for old, new in zip(body.outputs, op.outputs, strict=True) if old in self.home

@@ -7,7 +7,7 @@ from roofline.errors import InputError
 from roofline.ledger import Collective, Kernel, Transfer, Unknown
 from sharding.hlo.attention import attention_arithmetic
 from sharding.hlo.costs import arithmetic, hbm_bytes, launches
-from sharding.hlo.graph import COLLECTIVES, Block, Op
+from sharding.hlo.graph import COLLECTIVES, Block, Op, condition_work
 from sharding.hlo.limits import MAX_RUNS
 from sharding.hlo.matmuls import Arithmetic
 from sharding.hlo.module import Module
@@ -35,7 +35,9 @@ class Tally:
         for op in block.ops if count else ():
             if op.opcode == "while":
                 self._note_open_loops([op])
-                self.add(op.blocks[1], count * (1 if op.trips is None else op.trips))
+                trips = 1 if op.trips is None else op.trips
+                self.add(condition_work(op), count * (trips + 1))
+                self.add(op.blocks[1], count * trips)
             elif op.blocks:
                 self._add_costliest_branch(op, count)
             elif op.opcode in COLLECTIVES:

@@ -52,3 +52,14 @@ def test_a_cumulative_sum_adds_each_element_at_least_once():
     ledger = compiled_ledger(lambda x: jnp.cumsum(2 * x, 0), array(512, 512))
     assert 512**2 + 511 * 512 <= ledger.flops("other") <= 20 * 512**2
     assert (ledger.hbm_bytes, ledger.unknown) == (pytest.approx(2 * MIB, rel=0.01), ())
+
+
+def test_a_loops_condition_runs_once_more_than_its_body():
+    def until_small(x, w):
+        return jax.lax.while_loop(lambda x: (x @ w).sum() > 0, lambda x: x - 1, x)
+
+    mesh = mesh_of(x=4)
+    ledger = compiled_ledger(until_small, array(4096, 256, sharding=on(mesh, "x")), array(256, 1024, sharding=on(mesh)))
+    assert ledger.flops("matmul") == 2 * (2 * 1024 * 256 * 1024)  # the body counts once
+    assert [(each.kind, each.count) for each in ledger.collectives] == [("all-reduce", 2)]
+    assert ledger.memory_bytes == pytest.approx((1 + 1 + 1 + 4) * MIB, rel=0.01)  # x, w, the state and the product
