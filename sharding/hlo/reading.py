@@ -9,6 +9,7 @@ from roofline.ledger import Ledger
 from sharding.hlo.attention import fuse_attention, has_marked_attention
 from sharding.hlo.backends import backend_notes
 from sharding.hlo.collector import collector_paused
+from sharding.hlo.copies import copy_results
 from sharding.hlo.fusion import fuse
 from sharding.hlo.graph import Block
 from sharding.hlo.memory import Buffer, Memory
@@ -67,6 +68,7 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Source) -> Readin
         fuse_attention(entry)
     if not module.scheduled:
         fuse(entry)
+        copy_results(module, entry)
     tally = Tally(module, topology, set() if module.scheduled else hideable(entry))
     tally.add(entry, 1)
     if not module.scheduled:

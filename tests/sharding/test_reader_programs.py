@@ -63,3 +63,31 @@ def test_a_loops_condition_runs_once_more_than_its_body():
     assert ledger.flops("matmul") == 2 * (2 * 1024 * 256 * 1024)  # the body counts once
     assert [(each.kind, each.count) for each in ledger.collectives] == [("all-reduce", 2)]
     assert ledger.memory_bytes == pytest.approx((1 + 1 + 1 + 4) * MIB, rel=0.01)  # x, w, the state and the product
+
+
+@pytest.mark.parametrize(
+    ("fn", "donated", "held", "moved"),
+    [
+        (lambda a, b: a @ b, 0, 3, 3 + 2),  # the product is written aside, and then copied
+        (lambda a, b: a[::-1] + b, 0, 3, 3 + 2),
+        (lambda a, b: a.T + b, 0, 3, 3 + 2),
+        (lambda a, b: a + b.T, 0, 2, 3),  # only the donor has to be read in step
+        (lambda a, b: (a.T, b), (), 4, 2 + 2),
+        (lambda a, b: (a.T, b), (0, 1), 3, 2 + 2),
+        (lambda a, b: (a, b), 1, 3, 2 + 2),  # JAX gives b's buffer to the first result
+        (lambda a, b: (a, b), (0, 1), 2, 0),
+    ],
+)
+def test_a_result_that_cannot_be_made_in_its_place_is_copied_there(fn, donated, held, moved):
+    """In arrays held and moved. XLA's GPU compiler gives the same."""
+    ledger = compiled_ledger(jax.jit(fn, donate_argnums=donated), array(512, 512), array(512, 512))
+    assert (ledger.memory_bytes, ledger.hbm_bytes) == (held * MIB, moved * MIB)
+
+
+def test_a_donor_that_is_read_after_its_heir_is_made_needs_room_for_both():
+    def step(a, b):
+        new = a + b
+        return new, jnp.sum(new @ a)
+
+    ledger = compiled_ledger(jax.jit(step, donate_argnums=0), array(512, 512), array(512, 512))
+    assert ledger.memory_bytes == pytest.approx(4 * MIB, rel=0.001)  # a, b, the sum and the product
