@@ -9,7 +9,7 @@ from roofline.errors import InputError
 from roofline.files import decode, expanded
 from roofline.units import show_bytes
 from sharding.hlo.limits import MAX_TEXT_BYTES
-from sharding.hlo.parser import HOW_TO_DUMP
+from sharding.hlo.parser import HOW_TO_DUMP, module_names
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _TEXT_SUFFIX = re.compile(r"\.(?:txt|hlo)(?:\.gz)?$")
@@ -24,6 +24,9 @@ _STAGES = (
     r"before_optimizations\.",
     r"",
 )
+_PRODUCTS = (b"dot(", b" convolution(", b"__cublas$", b"__cudnn$", b"__onednn$", b'"te_', b"triton", b"mosaic")
+_COLLECTIVES = (b" all-reduce", b" all-gather", b" reduce-scatter", b"all-to-all", b" collective-permute")
+_NAMED = 3  # of the modules that were not read
 
 
 def load_text(path: str | Path) -> tuple[str, tuple[str, ...]]:
@@ -38,9 +41,20 @@ def load_text(path: str | Path) -> tuple[str, tuple[str, ...]]:
     if too_large or len(raw) > MAX_TEXT_BYTES:
         raise InputError(f"{file} is over the limit of {show_bytes(MAX_TEXT_BYTES)} of text. Check that it is HLO.")
     try:
-        return decode(raw, file), notes
+        text = decode(raw, file)
     except InputError:
         raise InputError(f"{file} is a binary file, not HLO text. {HOW_TO_DUMP}") from None
+    names = [name[:60] for name in module_names(text)]
+    if len(names) > 1:
+        notes += (
+            f"{file.name} holds {len(names)} modules. Only the first, {names[0]}, was read: to read "
+            f"{_some(names[1:])}, put it in a file of its own.",
+        )
+    return text, notes
+
+
+def _some(names: list[str]) -> str:
+    return " or ".join([*names[:_NAMED], *["another"] * (len(names) > _NAMED)])
 
 
 def _read(path: Path, limit_bytes: int) -> bytes:
@@ -54,18 +68,31 @@ def _read(path: Path, limit_bytes: int) -> bytes:
 
 
 def _main_module(folder: Path) -> tuple[Path, tuple[str, ...]]:
-    """The best stage of each module, and of those the largest: a run also compiles many small programs."""
+    """The best stage of each module, and of those the likeliest step: a run also compiles many small programs."""
     stages: dict[tuple[Path, str], list[Path]] = {}
     for file in _text_files(folder):
-        number = _MODULE_NUMBER.match(file.name)
-        stages.setdefault((file.parent, number[0] if number else file.name), []).append(file)
+        stages.setdefault((file.parent, _module_of(file)), []).append(file)
     best = list(filter(None, map(_best_stage, stages.values())))
     if not best:
         raise InputError(f"The folder {folder} holds no HLO text. {HOW_TO_DUMP}")
-    # Initializing the weights can be a longer program than the step, when the step scans over its layers.
-    main = max(best, key=lambda file: (not re.search(r"[._]init", file.name), file.stat().st_size, file.name))
-    among = f", the main one of {len(best)} modules there. Name a file to read another" if len(best) > 1 else ""
-    return main, (f"Read {main.relative_to(folder)} from the folder{among}.",)
+    main, *others = sorted(best, key=_likeness_to_a_step, reverse=True)
+    note = f"Read {main.relative_to(folder)} from the folder"
+    if others:
+        names = [_module_of(file) for file in others]
+        note += f", the main one of {len(best)} modules there. Name a file to read {_some(names)}"
+    return main, (f"{note}.",)
+
+
+def _module_of(file: Path) -> str:
+    number = _MODULE_NUMBER.match(file.name)
+    return number[0] if number else file.name
+
+
+def _likeness_to_a_step(file: Path) -> tuple[bool, bool, bool, int, str]:
+    """Size alone misleads: drawing the first weights is a longer program than a step that scans over its layers."""
+    text = _read(file, MAX_TEXT_BYTES).replace(b"\0", b"")
+    multiplies, communicates = (any(mark in text for mark in marks) for marks in (_PRODUCTS, _COLLECTIVES))
+    return multiplies, not re.search(r"[._]init", file.name), communicates, file.stat().st_size, file.name
 
 
 def _text_files(folder: Path) -> list[Path]:

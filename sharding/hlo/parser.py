@@ -15,7 +15,7 @@ from sharding.hlo.syntax import STRING, closing_parenthesis, open_brackets, pars
 HOW_TO_DUMP = "Run with XLA_FLAGS=--xla_dump_to=DIR and give DIR, or save `jitted.lower(*args).compile().as_text()`."
 
 _NAME = r"[\w.\-]++"
-_MODULE = re.compile(r"(?m)(?:^|(?<=[ \t\]]))HloModule[ \t]++([^\s,]++)(?=[ \t]*+(?:,|$))")
+_MODULE = re.compile(r"(?m)(?:^|(?<=[ \t\]]))HloModule[ \t]++([^\s,]++)(?=[ \t]*+(?:[,\r]|$))")
 _STABLEHLO = re.compile(r"\b(?:stablehlo|mhlo)\.\w|\bfunc\.func\b|^module @|^ML\SR")
 _COMPUTATION = re.compile(rf"\s*+(ENTRY\s++)?%?({_NAME})\s*+[({{]")
 _ASSIGNMENT = re.compile(rf"\s*+(?:ROOT\s++)?%?{_NAME}\s*+=\s*+(?:\(|\w++\[)")
@@ -48,6 +48,13 @@ def parse_module(text: str) -> Module:
         raise InputError(f"The HLO module is truncated: {missing}. Give the whole file.") from None
     except ValueError as error:
         raise InputError(f"Cannot read line {parser.line_number} of the HLO text: {error}. {HOW_TO_DUMP}") from None
+
+
+def module_names(text: str) -> list[str]:
+    """Of every module in `text`, in order."""
+    text = text.removeprefix("\ufeff")
+    starts = (found.start() for found in re.finditer("HloModule", text))  # far quicker than searching for the header
+    return [header[1] for start in starts if (header := _MODULE.match(text, start))]
 
 
 def _what_it_is(text: str) -> str:

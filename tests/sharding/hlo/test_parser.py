@@ -214,6 +214,24 @@ def test_a_dump_folder_gives_its_main_module_at_the_best_stage(tmp_path):
     assert "3 modules" in note
 
 
+@pytest.mark.parametrize(
+    "work", ["y = f32[8] dot(a, b)", 'custom_call_target="__cublas$gemm"', "y = f32[8] all-reduce(a)"]
+)
+def test_a_short_step_comes_before_a_long_draw_of_random_numbers(tmp_path, work):
+    (tmp_path / "module_0010.jit__lambda.before_optimizations.txt").write_text("HloModule draw" + "\nxor(a, b)" * 999)
+    (tmp_path / "module_0012.jit_train_step.before_optimizations.txt").write_text(f"HloModule step\n{work}")
+    text, (note,) = load_text(tmp_path)
+    assert text.startswith("HloModule step")
+    assert note.endswith("Name a file to read module_0010.jit__lambda.")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_of_several_modules_says_which_was_read(tmp_path, newline):
+    (tmp_path / "log.hlo").write_bytes(f"HloModule first{newline}HloModule second, x=1{newline}".encode())
+    (note,) = load_text(tmp_path / "log.hlo")[1]
+    assert "holds 2 modules. Only the first, first, was read: to read second," in note
+
+
 def test_a_host_dump_is_read_before_its_types_are_widened(tmp_path):
     (tmp_path / "module_0000.jit_f.cpu_after_optimizations.txt").write_text("HloModule widened, and longer than that")
     (tmp_path / "module_0000.jit_f.0001.spmd.after_spmd-partitioning.before_x.txt").write_text("HloModule true")
