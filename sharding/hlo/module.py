@@ -1,5 +1,6 @@
 """An HLO module as it is written: computations of instructions, linked both ways."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from sharding.hlo.shapes import Shape
 from sharding.hlo.syntax import integers, parse_attributes
 
 _OP_NAME = re.compile(r'op_name="((?:[^"\\]++|\\.)*+)"')
+_MAX_STEPS_BACK = 6
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -82,7 +84,19 @@ class Module:
         if place := self.frames.where(instruction.metadata):
             return place
         near = (*instruction.users[:4], *instruction.operands[:4], *instruction.parent.callers[:1])
-        return next(filter(None, (self.frames.where(other.metadata) for other in near)), "")
+        others = itertools.chain(near, _behind(instruction))
+        return next(filter(None, (self.frames.where(other.metadata) for other in others)), "")
 
     def __repr__(self) -> str:
         return f"<module {self.name}, {len(self.computations)} computations>"
+
+
+def _behind(instruction: Instruction) -> Iterator[Instruction]:
+    """The line of first operands, and the ends of those that are fusions. Combining puts a few with no source in it."""
+    for _ in range(_MAX_STEPS_BACK):
+        if instruction.opcode == "fusion" and instruction.called:
+            yield from instruction.called[0].instructions[:-_MAX_STEPS_BACK:-1]
+        if not instruction.operands:
+            return
+        instruction = instruction.operands[0]
+        yield instruction

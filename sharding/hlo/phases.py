@@ -7,6 +7,7 @@ from roofline.ledger import Phase
 from sharding.hlo.graph import Block, Op, Value
 
 _OPTIMIZER = re.compile(r"(?:^|[/(])optimizer(?:[/)]|$)")
+_REDUCTIONS = ("all-reduce", "reduce-scatter")
 
 
 def assign_phases(block: Block, enclosing: Op | None = None) -> None:
@@ -47,16 +48,36 @@ def _has_backward(block: Block) -> bool:
     return any(op.phase == "backward" for op in block.walk())
 
 
+def _what_is_summed(block: Block) -> dict[Op, Op]:
+    """For each reduction over devices that has no name, the last op with one on the way of its largest operand."""
+    if not any(op.opcode in _REDUCTIONS and not op.scope for op in block.ops):
+        return {}
+    maker: dict[Value, Op] = {}
+    summed = {}
+    for op in block.ops:
+        known = (value for value in op.inputs if value in maker)
+        if op.scope:
+            maker.update(dict.fromkeys(op.outputs, op))
+        elif largest := max(known, key=lambda value: value.shape.bytes, default=None):
+            maker.update(dict.fromkeys(op.outputs, maker[largest]))
+            if op.opcode in _REDUCTIONS:
+                summed[op] = maker[largest]
+    return summed
+
+
 def _name_the_nameless(block: Block, enclosing: str) -> None:
     """An op that the compiler made takes the name stack of what is inside it, its first user or its operand."""
+    for op in block.ops:
+        if not op.scope and (named := next((inner for inner in reversed(op.inner) if inner.scope), None)):
+            op.scope, op.source = named.scope, named.source
+    summed = _what_is_summed(block)
     wanted_by: dict[Value, str] = {}
     for op in reversed(block.ops):
         if not op.scope:
-            named = next((inner for inner in reversed(op.inner) if inner.scope), None)
-            if named:
-                op.scope, op.source = named.scope, named.source
-            else:
-                op.scope = next((wanted_by[value] for value in op.outputs if value in wanted_by), "")
+            op.scope = next((wanted_by[value] for value in op.outputs if value in wanted_by), "")
+            # A sum of gradients ends the backward pass, although it is the optimizer that waits for it.
+            if op in summed and _named_phase(op.scope) in (None, "optimizer"):
+                op.scope, op.source = summed[op].scope, summed[op].source
         if op.scope:
             for value in op.inputs:
                 wanted_by[value] = op.scope

@@ -273,3 +273,17 @@ def test_a_scan_whose_step_is_more_than_elementwise_is_unknown():
         first = f32[4,4] parameter(1)
         ys = (f32[9,4,4], f32[4,4]) scan(xs, first), dimensions={0}, num_carries=1, to_apply=step"""
     assert ledger_of(entry, above=step).unknown == (Unknown("kernel", "scan"),)
+
+
+def test_a_combined_reduction_is_named_after_the_gradient_that_it_sums():
+    entry = """
+        x = f32[8,8] parameter(0)
+        g = f32[8,8] negate(x), metadata={op_name="jit(f)/transpose(jvp(mlp))/neg" source_file="m.py" source_line=7}
+        flat = f32[64] bitcast(g)
+        both = f32[128] concatenate(flat, flat), dimensions={0}
+        sum = f32[128] all-reduce(both), replica_groups={{0,1}}, to_apply=add
+        y = f32[128] sqrt(sum), metadata={op_name="jit(f)/optimizer/sqrt" source_file="m.py" source_line=9}"""
+    (reduction,) = ledger_of(entry, header=f"{SCHEDULED}, num_partitions=2").collectives
+    assert (reduction.phase, reduction.where) == ("backward", "m.py:7")
+    nothing_follows = ledger_of(entry.rpartition("\n")[0], header=f"{SCHEDULED}, num_partitions=2")
+    assert {each.where for each in (*nothing_follows.kernels, *nothing_follows.collectives)} == {"m.py:7"}
