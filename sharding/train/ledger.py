@@ -57,12 +57,15 @@ def _part(work: Work) -> Part:
 def _described(collective: Collective, axes: tuple[str, ...]) -> Collective:
     scope, name = collective.scope, scopes.payload(collective.scope)
     beside_kernels = scopes.stored(scope)[0] or "/ring/" in scope
+    # The last reduction can start as soon as the last microbatch's backward pass has made a gradient.
+    last_reduction = scopes.section(scope) == "step_end"
+    # The step fetches weights again by way of `jax.checkpoint`, whether or not it recomputes anything with them.
+    second_fetch = collective.phase == "recompute" and scopes.stored(scope)[0] == "weights"
     return replace(
         collective,
         name=name or collective.name,
         part=_part(collective),
-        # The last reduction can start as soon as the last microbatch's backward pass has made a gradient.
-        phase="backward" if scopes.section(scope) == "step_end" else collective.phase,
+        phase="backward" if last_reduction or second_fetch else collective.phase,
         axes=("ep",) if collective.kind == "all-to-all" and name.startswith("expert") else axes,
         overlap="async" if beside_kernels else "blocking",
     )

@@ -52,12 +52,17 @@ def test_the_compiler_and_the_formulas_agree(suite, case):
     assert not compiled(case)[0].unknown
 
 
+def test_nothing_is_labelled_recomputation_when_everything_is_kept():
+    ledger = compiled(Case("gpt2", "fsdp=4,remat=none", seq_len=1024))[0]
+    assert {each.phase for each in ledger.collectives if each.kind == "all-gather"} == {"forward", "backward"}
+
+
 def test_fsdp_gathers_a_layer_for_each_pass_and_dp_reduces_once_a_step():
     block = 2 * 4096 * 2 * 14336 // 8
     gathers = collectives(HYBRID, "mlp up weights", kind="all-gather", axes=("fsdp",), dtype="bf16", overlap="async")
     assert sorted((each.phase, each.bytes, each.count) for each in gathers) == [
+        ("backward", block, 32 * 4),
         ("forward", block, 32 * 4),
-        ("recompute", block, 32 * 4),
     ]
     reductions = collectives(HYBRID, "mlp up gradients", dtype="bf16", phase="backward")
     assert sorted((each.kind, each.axes, each.part, each.bytes, each.count) for each in reductions) == [
