@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from sharding.hlo.frames import Frames, unescape
@@ -10,7 +10,7 @@ from sharding.hlo.shapes import Shape
 from sharding.hlo.syntax import integers, parse_attributes
 
 _OP_NAME = re.compile(r'op_name="((?:[^"\\]++|\\.)*+)"')
-_MAX_STEPS_BACK = 6
+_MAX_STEPS = 6  # a combined collective lies between a few instructions that have no source either
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -84,19 +84,20 @@ class Module:
         if place := self.frames.where(instruction.metadata):
             return place
         near = (*instruction.users[:4], *instruction.operands[:4], *instruction.parent.callers[:1])
-        others = itertools.chain(near, _behind(instruction))
+        behind, ahead = _along(instruction, lambda each: each.operands), _along(instruction, lambda each: each.users)
+        others = itertools.chain(near, behind, ahead)
         return next(filter(None, (self.frames.where(other.metadata) for other in others)), "")
 
     def __repr__(self) -> str:
         return f"<module {self.name}, {len(self.computations)} computations>"
 
 
-def _behind(instruction: Instruction) -> Iterator[Instruction]:
-    """The line of first operands, and the ends of those that are fusions. Combining puts a few with no source in it."""
-    for _ in range(_MAX_STEPS_BACK):
+def _along(instruction: Instruction, link: Callable[[Instruction], list[Instruction]]) -> Iterator[Instruction]:
+    """A line of first operands or first users, with the ends of those that are fusions."""
+    for _ in range(_MAX_STEPS):
         if instruction.opcode == "fusion" and instruction.called:
-            yield from instruction.called[0].instructions[:-_MAX_STEPS_BACK:-1]
-        if not instruction.operands:
+            yield from instruction.called[0].instructions[:-_MAX_STEPS:-1]
+        if not link(instruction):
             return
-        instruction = instruction.operands[0]
+        instruction = link(instruction)[0]
         yield instruction
