@@ -59,7 +59,7 @@ def _clashing(entry: Block, donated: dict[Value, Value], views: _Views) -> set[V
     bit = {donor: 1 << index for index, donor in enumerate(donated)}
     heir = {views.origin(result): donor for donor, result in donated.items()}
     gone: dict[Value, int] = {}  # the donors that are overwritten by the time a value exists, as bits
-    found = set()
+    found: set[Value] = set()
     for op in entry.ops if donated else ():
         before = 0
         for value in op.inputs:

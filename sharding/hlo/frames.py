@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 _LIBRARY = re.compile(
     r"[/\\](?:site|dist)-packages[/\\](?!sharding[/\\](?:model|train))|^<frozen|[/\\]jax[/\\]_src[/\\]"
+    r"|[/\\]sharding[/\\]model[/\\]fused\.py"  # our helper for users' models
 )
 _FRAMEWORK = re.compile(r"[/\\](?:jax|jaxlib|flax|optax|chex|equinox|haiku|jaxtyping|transformer_engine)[/\\]")
 _TRACER = re.compile(r"[/\\]sharding[/\\]compiler[/\\]")  # frames from here outwards only asked for the trace

@@ -14,6 +14,7 @@ _ANNOTATION = re.compile(
 )
 _MOVES = {"MoveToHost": "to-host", "MoveToDevice": "to-device"}
 _ASYNC_STEP = re.compile(r"(.+)-(start|update|done)")
+_XLAS_OWN_NAME = re.compile(r"[a-z][a-z-]*+\.\d++")  # as `reshape.69`, in the place of a name stack
 _NOT_ASYNC = ("send-done", "recv-done")
 
 
@@ -101,7 +102,8 @@ class _Builder:
         if opcode == "copy" and not self.keep_copies and not any(leaf.on_host for leaf in shape.leaves):
             return operands[0]
         source = _blamed(instruction) if opcode == "all-gather" else instruction
-        scope = context.scope(source.op_name) if source.metadata else ""
+        name = source.op_name if source.metadata else ""
+        scope = "" if _XLAS_OWN_NAME.fullmatch(name) else context.scope(name)
         if opcode in ("call", "async"):
             scope = scope or context.enclosing
             return self.inline(instruction.called[0], operands, _Context(scope, scope), ops)

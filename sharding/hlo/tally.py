@@ -5,7 +5,7 @@ from typing import Any
 
 from roofline.errors import InputError
 from roofline.ledger import Collective, Kernel, Transfer, Unknown
-from sharding.hlo.attention import attention_arithmetic
+from sharding.hlo.attention import attention_arithmetic, attention_note
 from sharding.hlo.costs import arithmetic, hbm_bytes, launches
 from sharding.hlo.graph import COLLECTIVES, Block, Op, condition_work
 from sharding.hlo.limits import MAX_RUNS
@@ -81,6 +81,8 @@ class Tally:
             call = next(inner for inner in op.inner or [op] if inner.opcode == "custom-call")
             self.unknown.append(Unknown("kernel", call.instruction.target, self.module.where(op.source)))
             work = Arithmetic("other", 0, op.outputs[0].shape.dtype if op.outputs else "f32")
+        if (work.kind == "matmul" or op.opcode == "attention") and (note := attention_note(op)):
+            self.notes.append(note)
         self.kernels.append(Kernel(bytes=round(hbm_bytes(op)), **work._asdict(), **self._work(op, count)))
 
     def _add_collective(self, op: Op, count: int) -> None:

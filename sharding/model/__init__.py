@@ -12,6 +12,7 @@ until the training step sums it: the step, not the partitioner, decides how ofte
 """
 
 from sharding.model.decoder import Decoder, count_params
+from sharding.model.fused import fused_attention
 from sharding.model.placement import Placement
 
-__all__ = ["Decoder", "Placement", "count_params"]
+__all__ = ["Decoder", "Placement", "count_params", "fused_attention"]

@@ -16,6 +16,11 @@ MASKED = -1e30  # finite, so that a block with no visible key gets a weight of z
 BLOCK = 512
 
 
+def fused_scope(keep: float) -> Any:
+    """Tells the HLO reader that the work inside is one kernel, and what share of query-key pairs the mask leaves."""
+    return jax.named_scope(f"fused_attention[keep={keep:.9f}]")
+
+
 class Mask(NamedTuple):
     queries: Array  # their positions in the sequence
     keys: Array
@@ -88,14 +93,10 @@ class Naive:
 class Flash:
     """Keys pass block by block and the backward pass computes the scores again, so none are stored.
 
-    On GPUs this is one fused kernel that skips masked blocks. The scope tells the HLO reader so, with the share of
-    query-key pairs that is left.
+    On GPUs this is one fused kernel that skips masked blocks, and the HLO reader prices it so.
     """
 
     keep: float
-
-    def _scope(self) -> Any:
-        return jax.named_scope(f"fused_attention[keep={self.keep:.9f}]")
 
     def forward(self, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Attended, Any]:
         # JAX lifts what does not change, such as each block's mask, out of enclosing scans and stores it. It does not
@@ -110,7 +111,7 @@ class Flash:
             probs, lse = _softmax(_scores(rows, k, mask._replace(keys=keys), jnp.float32), q.dtype)
             return so_far.merge(Attended(contract(probs, v, -1, -2), lse)), None
 
-        with self._scope():
+        with fused_scope(self.keep):
             rows = _fold(q, k.shape[2])
             shape = rows.shape[:-1]
             nothing = Attended(jnp.zeros((*shape, v.shape[-1]), jnp.float32), jnp.full(shape, MASKED, jnp.float32))
@@ -124,7 +125,7 @@ class Flash:
             more, dk, dv = _gradients(rows, k, v, probs, dout, delta)
             return dq + more, (dk, dv)
 
-        with self._scope():
+        with fused_scope(self.keep):
             rows, out, lse, dout = (_fold(x, k.shape[2]) for x in (q, *whole, dout))
             delta = jnp.sum(out.astype(jnp.float32) * dout, -1)
             dq, (dk, dv) = lax.scan(visit, jnp.zeros(rows.shape, jnp.float32), _blocks(k, v, mask.keys))

@@ -1,9 +1,14 @@
 """Programs as users write them, against counts worked out on paper."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
+from roofline.errors import InputError
+from sharding.model import fused_attention
 from tests.sharding.hlo.programs import array, compiled_ledger, mesh_of, on
 
 pytestmark = pytest.mark.compiler
@@ -91,3 +96,77 @@ def test_a_donor_that_is_read_after_its_heir_is_made_needs_room_for_both():
 
     ledger = compiled_ledger(jax.jit(step, donate_argnums=0), array(512, 512), array(512, 512))
     assert ledger.memory_bytes == pytest.approx(4 * MIB, rel=0.001)  # a, b, the sum and the product
+
+
+def attention_gradients(attend):
+    return jax.grad(lambda *qkv: jnp.sin(attend(*qkv)).sum(), (0, 1, 2))
+
+
+def in_scope(name):
+    return jax.named_scope(name)(partial(jax.nn.dot_product_attention, is_causal=True))
+
+
+@pytest.mark.parametrize(
+    ("batch", "keys", "settings"),
+    [
+        ((2,), 8, {"is_causal": True}),
+        ((2,), 12, {"scale": 0.3}),
+        ((2,), 8, {"is_causal": True, "local_window_size": (3, 0)}),
+        ((), 8, {"local_window_size": 2}),
+    ],
+)
+def test_fused_attention_has_the_values_and_gradients_of_jaxs_own(batch, keys, settings):
+    draw = np.random.default_rng(0).standard_normal
+    qkv = [draw((*batch, *shape), np.float32) for shape in ((8, 6, 4), (keys, 2, 4), (keys, 2, 4))]
+
+    def results(attend):
+        return jax.jit(lambda *qkv: (attend(*qkv), *attention_gradients(attend)(*qkv)))(*qkv)
+
+    ours, theirs = (results(partial(fn, **settings)) for fn in (fused_attention, jax.nn.dot_product_attention))
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5)
+
+
+def test_fused_attention_refuses_heads_that_do_not_divide():
+    with pytest.raises(InputError, match="kv_heads divides heads"):
+        jax.eval_shape(fused_attention, array(1, 8, 6, 4), array(1, 8, 4, 4), array(1, 8, 4, 4))
+
+
+@pytest.mark.parametrize("spec", [(), ("x", None, "y"), ("x", "y")], ids=["whole", "heads", "sequence"])
+def test_fused_attention_costs_what_a_flash_kernel_does(spec):
+    sharding, gpus = on(mesh_of(x=2, y=4), *spec), 8 if spec else 1
+    q, kv = (array(2, 4096, heads, 64, dtype=jnp.bfloat16, sharding=sharding) for heads in (16, 4))
+    ledger = compiled_ledger(attention_gradients(partial(fused_attention, is_causal=True)), q, kv, kv)
+    one_product = 2 * 2 * 16 * (4096 * 4097 / 2) * 64 / gpus
+    flops = [each.flops for each in ledger.kernels if each.kind != "other"]
+    assert flops == pytest.approx([2 * one_product, 5 * one_product])
+    assert ledger.memory_bytes < 10 * 16 * MIB / gpus  # the queries are 16 MiB, and their scores 1,024
+    assert ledger.notes == ()
+
+
+@pytest.mark.parametrize(("wrap", "saved"), [(lambda layer: layer, 4), (jax.checkpoint, 1)], ids=["plain", "remat"])
+def test_scanned_layers_stack_no_scores_of_fused_attention(wrap, saved):
+    def layer(x, w):
+        return fused_attention(x, x @ w[0], x @ w[1], is_causal=True), None
+
+    def loss(weights, x):
+        return jax.lax.scan(wrap(layer), x, weights)[0].sum()
+
+    ledger = compiled_ledger(jax.grad(loss), array(32, 2, 16, 16), array(1, 4096, 4, 16))
+    assert 32 * saved * MIB < ledger.memory_bytes < (32 * saved + 12) * MIB  # q, k, v and the result are 1 MiB each
+    assert ledger.notes == ()
+
+
+def test_a_bare_scope_that_saves_its_scores_names_the_helper():
+    attend, qkv = in_scope("fused_attention[keep=0.5]"), [array(1, 512, 4, 16)] * 3
+    assert compiled_ledger(attend, *qkv).notes == ()
+    (note,) = compiled_ledger(attention_gradients(attend), *qkv).notes
+    assert "count as stored" in note
+    assert "sharding.fused_attention" in note
+
+
+@pytest.mark.parametrize("suffix", ["", "[keep=50]", "[keep=1/2]", "[keep=0]"])
+def test_a_scope_with_no_share_is_left_unfused_and_noted(suffix):
+    ledger = compiled_ledger(in_scope(f"fused_attention{suffix}"), *[array(1, 512, 4, 16)] * 3)
+    assert (ledger.flops("matmul"), ledger.flops("attention")) == (2 * 2 * 4 * 512**2 * 16, 0)
+    assert [note.partition(" is not fused")[0] for note in ledger.notes] == [f"The scope fused_attention{suffix}"]
