@@ -28,6 +28,9 @@ def fuse(block: Block) -> None:
             fuse(inner)
     fusible = {op for op in block.ops if op.opcode in _FUSIBLE and not any(value.on_host for value in op.outputs)}
     users = block.users()
+    for op in block.ops:
+        if op.opcode == "scan":  # a cumulative sum has no use for its last carry
+            op.outputs = [value for value in op.outputs if value in users or value in block.outputs] or op.outputs
     stored = _must_be_stored(block, fusible)
     _store_what_is_dear(block, fusible, stored, users)
     kernels = _kernels(block, fusible, stored)
