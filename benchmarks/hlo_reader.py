@@ -4,6 +4,7 @@ python -m benchmarks.hlo_reader [DUMP ...]
 """
 
 import gc
+import statistics
 import sys
 import time
 import tracemalloc
@@ -52,10 +53,10 @@ def cpu_s(work: Callable[[], object], repeats: int) -> float:
         start = time.process_time()
         work()
         times.append(time.process_time() - start)
-    return min(times)
+    return statistics.mean(times)  # the best of many short runs would beat any long run on a busy machine
 
 
-def measure(name: str, text: str, repeats: int = 3) -> tuple[float, int]:
+def measure(name: str, text: str, repeats: int = 10) -> tuple[float, int]:
     seconds = cpu_s(lambda: read_module(parse_module(text)), repeats)
     tracemalloc.start()
     read_module(parse_module(text))
@@ -70,7 +71,7 @@ def main(dumps: list[str]) -> None:
         measure(path[-50:], load_text(path)[0])
     for name, scheduled in (("optimized", True), ("partitioned", False)):
         small = measure(name, unrolled_layers(SMALL_BYTES, scheduled))
-        large = measure(name, unrolled_layers(10 * SMALL_BYTES, scheduled), repeats=1)
+        large = measure(name, unrolled_layers(10 * SMALL_BYTES, scheduled), repeats=3)
         print(f"  ten times the size: {large[0] / small[0]:.1f} times the time, {large[1] / small[1]:.1f} the memory")
 
 

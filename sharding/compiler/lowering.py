@@ -18,9 +18,9 @@ from sharding.compiler import xla
 from sharding.compiler.program import Program
 
 _CUDNN = (
-    "cuDNN attention cannot be traced or compiled without a GPU's driver. For this analysis pass "
-    'implementation="xla", inside jax.named_scope("fused_attention[keep=0.5]") to price it as a fused causal kernel '
-    "(keep=1 with no mask). Or dump the HLO on a GPU, and read that."
+    "cuDNN attention cannot be traced or compiled without a GPU's driver. For this analysis call "
+    "sharding.fused_attention(query, key, value, is_causal=...) in its place, which is priced as the same fused "
+    "kernel. Or dump the HLO on a GPU, and read that."
 )
 _CALLBACKS = (
     "The program calls back into Python, so it was lowered for CPUs. The callbacks are not counted, and a ragged dot "

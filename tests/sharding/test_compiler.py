@@ -128,13 +128,12 @@ def test_a_kernel_that_needs_a_gpu_is_refused_clearly():
 
 def test_cudnn_attention_is_refused_with_advice_that_works():
     x = jax.ShapeDtypeStruct((2, 1024, 4, 64), jnp.bfloat16)
-    with pytest.raises(InputError, match=r'cuDNN attention.*implementation="xla"'):
+    with pytest.raises(InputError, match=r"cuDNN attention.*sharding.fused_attention"):
         compile_step(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn"), [x])
 
-    @jax.named_scope("fused_attention[keep=0.5]")
     def attend(x):
-        return jax.nn.dot_product_attention(x, x, x, implementation="xla", is_causal=True)
+        return sharding.fused_attention(x, x, x, is_causal=True)
 
     ledger = sharding.analyze(attend, x).ledger
-    assert ledger.flops("attention") == 2 * 4 * (4 * 1024 * 1024 * 64) / 2
+    assert ledger.flops("attention") == pytest.approx(2 * 4 * 4 * 64 * (1024 * 1025 / 2))
     assert ledger.memory_bytes < 2 * 4 * 1024 * 1024  # no matrix of scores
