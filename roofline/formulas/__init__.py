@@ -1,6 +1,6 @@
 """The ledger of the built-in step from formulas alone, for one layout or a grid of them."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +20,7 @@ from roofline.stack import Stack, load_stack
 __all__ = ["formula_ledger", "grid_ledger", "held_ledger"]
 
 T = TypeVar("T")
+_PLAIN = frozenset({str, int, float, bool, type(None)})
 
 
 def grid_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
@@ -59,6 +60,8 @@ def _on_its_own_axes(collective: Collective, layout: Layout) -> Collective:
 
 
 def _plain(value: T) -> T:
+    if type(value) in _PLAIN:
+        return value
     plain: Any = value
     if isinstance(value, np.ndarray | np.generic):
         plain = value.item()
@@ -67,5 +70,5 @@ def _plain(value: T) -> T:
     elif isinstance(value, dict):
         plain = {key: _plain(item) for key, item in value.items()}
     elif hasattr(value, "__dataclass_fields__"):
-        plain = replace(plain, **{field.name: _plain(getattr(value, field.name)) for field in fields(plain)})
+        plain = type(plain)(**{name: _plain(getattr(value, name)) for name in plain.__dataclass_fields__})
     return plain

@@ -28,8 +28,11 @@ def crossing_nodes(report: Report) -> Iterator[Finding]:
         return
     if not (others := _other_orders(mesh)):
         return
-    best = min(others, key=lambda other: sum(_times_s(report, other)))
-    gains_s = np.subtract(_times_s(report, mesh), _times_s(report, best))
+    pooled = _pooled(collectives)
+    best = min(others, key=lambda other: sum(_times_s(report, pooled, other)))
+    if sum(_times_s(report, pooled, best)) >= sum(_times_s(report, pooled, mesh)):
+        return
+    gains_s = np.subtract(_times_s(report, collectives, mesh), _times_s(report, collectives, best))
     moved = _rearranged(collectives, mesh, best)
     heaviest, network = int(np.argmax(gains_s)), _network(report, best)
     before, after = (
@@ -61,9 +64,18 @@ def _network(report: Report, mesh: Mesh) -> Network:
     return Network(report.cluster, mesh, ideal=report.price.ideal, speed=report.price.stack.network)
 
 
-def _times_s(report: Report, mesh: Mesh) -> list[float]:
+def _pooled(collectives: tuple[Collective, ...]) -> tuple[Collective, ...]:
+    """Time is linear in bytes and runs, so those of one kind and group take as long as one entry of their mean size."""
+    pools: dict[tuple, list[Collective]] = defaultdict(list)
+    for each in collectives:
+        pools[each.kind, each.groups, each.copies].append(each)
+    sums = ((pool[0], sum(c.count for c in pool), sum(c.bytes * c.count for c in pool)) for pool in pools.values())
+    return tuple(replace(first, count=runs, bytes=total / runs) for first, runs, total in sums if runs)
+
+
+def _times_s(report: Report, collectives: tuple[Collective, ...], mesh: Mesh) -> list[float]:
     network = _network(report, mesh)
-    return [network.time_s(c) * c.count for c in _rearranged(report.ledger.collectives, report.ledger.mesh, mesh)]
+    return [network.time_s(each) * each.count for each in _rearranged(collectives, report.ledger.mesh, mesh)]
 
 
 def _rearranged(collectives: tuple[Collective, ...], old: Mesh, new: Mesh) -> tuple[Collective, ...]:
