@@ -79,6 +79,11 @@ class Cluster:
     def domain(self) -> int:
         return self.levels[0].gpus or 1
 
+    @property
+    def usable_domain(self) -> int:
+        """The most GPUs of one domain that a job may use."""
+        return self.gpus_used or self.domain
+
     def to_dict(self) -> dict[str, Any]:
         """The cluster as its file would give it, with nothing left to a base."""
         return {"name": self.name} | self.description

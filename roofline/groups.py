@@ -1,11 +1,20 @@
 """Which GPUs talk to each other in a collective, and how they fall into nodes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from roofline.units import Amount
+
+
+def strides(mesh: Mapping[str, Amount]) -> dict[str, Amount]:
+    """How far apart the device ids of neighbours along each axis are, innermost axis first."""
+    found, stride = {}, 1
+    for axis in reversed(list(mesh)):
+        found[axis], stride = stride, stride * mesh[axis]
+    return found
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from roofline.errors import InputError, unknown
-from roofline.groups import Strided
+from roofline.groups import Strided, strides
 from roofline.settings import split_settings
 from roofline.units import Amount, parse_count, parse_switch
 
@@ -75,11 +75,7 @@ class Layout:
 
     @cached_property
     def strides(self) -> dict[str, Amount]:
-        """How far apart the device ids of neighbours along each axis are."""
-        strides, stride = {}, 1
-        for axis in reversed(self.order):
-            strides[axis], stride = stride, stride * getattr(self, axis)
-        return strides
+        return strides(self.mesh)
 
     @cached_property
     def ep_factors(self) -> dict[str, Amount]:

@@ -91,9 +91,7 @@ class Row:
 
     @property
     def score(self) -> tuple[bool, float]:
-        """Those that fit by time, then the others by memory."""
-        figures = self.figures
-        return not figures.fits, figures.step_time_s if figures.fits else figures.memory_bytes
+        return self.figures.score
 
     def leaner(self) -> "Row | None":
         """When the compiler needs more memory than the formulas said, and than there is: settings with room for it."""

@@ -28,7 +28,7 @@ Changes = dict[str, dict[str, Any]]  # keys of a cluster file, by section
 
 def _placed(test: Test, cluster: Cluster) -> tuple[dict[str, int], Listed]:
     """A mesh of whole domains, and the test's GPUs on it. Racks, and hosts that go unnamed, fill up in rank order."""
-    width = cluster.gpus_used or cluster.domain
+    width = cluster.usable_domain
     counts = Counter(test.hosts).values() if test.hosts and cluster.domain <= MAX_HOST_GPUS else [test.gpus]
     ids, domains = list[int](), 0
     for count in counts:
@@ -162,7 +162,7 @@ def _host_gpus(tests: Sequence[Test], cluster: Cluster) -> tuple[dict[str, int],
     """Hosts that never show a whole domain are taken to be smaller. One GPU a host is how links are tested alone."""
     hosts = [Counter(test.hosts) for test in tests]
     most = max((count for each in hosts for count in each.values()), default=0)
-    width = cluster.gpus_used or cluster.domain
+    width = cluster.usable_domain
     if not (1 < most < width <= MAX_HOST_GPUS and any(len(each) > 1 for each in hosts)):
         return {}, []
     found = f"No host in the logs has over {most} GPUs, so jobs use {most} of each."

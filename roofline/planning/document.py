@@ -63,7 +63,7 @@ def _finite(value: float) -> float | None:
 def _machines(setup: Setup) -> Document:
     """A layout can leave some GPUs of each domain idle, so it needs more domains."""
     cluster, gpus = setup.request.cluster, setup.gpus
-    used = cluster.gpus_used or cluster.domain
+    used = cluster.usable_domain
     if not setup.request.mfu and setup.timed:
         used = int(gpus_per_domain(setup.timed.ledger.mesh, cluster))
     domains, in_racks = math.ceil(gpus / used), cluster.domain > 2 * NODE

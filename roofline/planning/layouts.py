@@ -1,6 +1,7 @@
 """The one best layout, in about a second however many there are, and whether any layout fits."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from roofline.errors import InputError
@@ -43,10 +44,6 @@ def _screen(pins: Pins) -> Pins:
     return {key: values for key, values in SCREEN.items() if key != "microbatch" or pins.get("pp") != (1,)} | pins
 
 
-def _score(choice: Choice) -> tuple[bool, float]:
-    return not choice.fits, choice.step_time_s if choice.fits else choice.memory_bytes
-
-
 def is_searched_in_full(request: Request, job: Job, gpus: int) -> bool:
     affordable = not (request.quick or job.model.experts) and len(divisors(gpus)) <= FEW_DIVISORS
     return affordable or gpus <= FEW_GPUS or bool(request.layout)
@@ -62,14 +59,16 @@ def closed_in_on(request: Request, job: Job, gpus: int) -> Choice:
     """First the sizes of pp, cp and tp, then how dp and fsdp share the rest, then the settings."""
 
     def leaders(parts: Iterable[Pins], axes: Sequence[str], count: int) -> list[Pins]:
-        choices = sorted((each for pins in parts for each in _tried(request, job, gpus, _screen(pins))), key=_score)
+        choices = sorted(
+            (each for pins in parts for each in _tried(request, job, gpus, _screen(pins))), key=attrgetter("score")
+        )
         sizes = dict.fromkeys(tuple((axis, (each.layout.mesh[axis],)) for axis in axes) for each in choices)
         return [dict(each) for each in list(sizes)[:count]]
 
     splits = [{}] if any(map(request.space.mentions, ("dp", "fsdp"))) else [*SPLITS, NO_PIPELINE]
     meshes = leaders(leaders(splits, ("pp", "cp", "tp"), FAMILIES), AXES, MESHES)
     refined = [choice for mesh in meshes for choice in _tried(request, job, gpus, mesh)]
-    return min(refined or _search(request, job, gpus, request.space), key=_score)
+    return min(refined or _search(request, job, gpus, request.space), key=attrgetter("score"))
 
 
 def can_fit(request: Request, job: Job, gpus: int, *, offload: bool = True) -> bool:

@@ -55,7 +55,7 @@ def _gpus(request: Request) -> int:
         needed = max(request.gpu_hours / (24 * request.deadline_days), 1)
         unit = max(2 ** (int(needed).bit_length() - 3), NODE if needed > NODE else 1)
         return math.ceil(needed / unit) * unit
-    domain = request.cluster.gpus_used or request.cluster.domain
+    domain = request.cluster.usable_domain
     if not (request.gpu_hours or request.budget_flops):
         return domain
     flops_an_hour = (request.mfu or GUESSED_MFU) * request.cluster.gpu.bf16_flops * HOUR_S

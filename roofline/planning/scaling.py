@@ -9,6 +9,7 @@ from roofline.errors import InputError
 from roofline.layout import MAX_GPUS
 from roofline.planning.request import Request
 from roofline.planning.run import Run, Setup
+from roofline.search import gpus_to_hold
 from roofline.units import DAY_S
 from roofline.validity import divisors
 
@@ -66,8 +67,7 @@ class Scaling:
     def climb(self, start: float, deadline_days: float = math.inf) -> None:
         """Doubles the GPUs until scaling has stopped and the deadline is met, or more of them cannot help."""
         largest = Setup(self.request, 2 ** (MAX_GPUS.bit_length() - 1))
-        # With Adam's moments on the host, a GPU still holds its share of the fp32 weights and gradients.
-        fewest = 1 if self.request.mfu else 8 * largest.params / self.request.cluster.gpu.memory_bytes
+        fewest = 1 if self.request.mfu else gpus_to_hold(largest.params, self.request.cluster)
         start = max(min(start, largest.job.tokens / FULL_TOKENS_PER_GPU), fewest, 1)
         for power in range(int(math.log2(start)), MAX_GPUS.bit_length()):
             if run := self.on(self._octave(2**power)[0]):

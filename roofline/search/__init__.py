@@ -19,7 +19,18 @@ from roofline.search.space import Space
 from roofline.stack import Stack, load_stack
 from roofline.validity import check_gpus, check_layout, check_precision, divisors
 
-__all__ = ["EXHAUSTIVE", "USUAL_EFFORT", "Choice", "Effort", "Found", "Space", "complete", "fewest_gpus", "search"]
+__all__ = [
+    "EXHAUSTIVE",
+    "USUAL_EFFORT",
+    "Choice",
+    "Effort",
+    "Found",
+    "Space",
+    "complete",
+    "fewest_gpus",
+    "gpus_to_hold",
+    "search",
+]
 
 EVERYTHING = Space()
 
@@ -97,6 +108,11 @@ def complete(
     return search(job, cluster, plainest.gpus, stack=stack, space=space, ideal=ideal, memory_margin=memory_margin)
 
 
+def gpus_to_hold(params: float, cluster: Cluster) -> float:
+    """With Adam's moments on the host, a GPU still holds its share of the fp32 weights and gradients."""
+    return 8 * params / cluster.gpu.memory_bytes
+
+
 def fewest_gpus(
     job: Job,
     cluster: Cluster,
@@ -107,8 +123,7 @@ def fewest_gpus(
     memory_margin: float = 0.0,
 ) -> Choice | None:
     """The best layout on the fewest GPUs that the job fits on, among counts that the batch and the model suggest."""
-    # With Adam's moments on the host, a GPU still holds its share of the fp32 weights and gradients.
-    floor = max(at_least, math.ceil(8 * job.model.params / cluster.gpu.memory_bytes))
+    floor = max(at_least, math.ceil(gpus_to_hold(job.model.params, cluster)))
     whole_nodes = {count for count in divisors(8 * job.batch) if count <= 8 or count % 8 == 0}
     counts = whole_nodes | {size << shift for size in (1, 3) for shift in range(20)}
     leanest = {"remat": ("full",), "offload": ("optimizer+activations",), "microbatch": (1,), "virtual": (1,)}

@@ -26,6 +26,11 @@ class Choice(NamedTuple):
     memory_bytes: float
     fits: bool
 
+    @property
+    def score(self) -> tuple[bool, float]:
+        """Those that fit by time, then the others by memory."""
+        return not self.fits, self.step_time_s if self.fits else self.memory_bytes
+
 
 class _Entry(NamedTuple):
     score: float

@@ -95,10 +95,13 @@ def _stack(row: Row) -> str | None:
 def _not_understood(row: Row) -> Iterator[str]:
     if not _stack(row):
         yield f"The stack {row.cells['stack'][:40]!r} has no profile, so it gets the generic one."
-    for column in filter(None, row.cells):
-        if column not in _columns():
-            near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(column, _columns(), 1, 0.7))
-            yield f"The column {column[:40]!r} is not read.{near}"
+    yield from (_unread(column) for column in row.cells if column and column not in _columns())
+
+
+@cache
+def _unread(column: str) -> str:
+    near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(column, _columns(), 1, 0.7))
+    return f"The column {column[:40]!r} is not read.{near}"
 
 
 def _setup(row: Row) -> Setup:

@@ -12,7 +12,7 @@ from roofline.formulas import formula_ledger
 from roofline.job import Job
 from roofline.layout import AXES, Layout
 from roofline.pricing import Price
-from roofline.search import Space, search
+from roofline.search import Choice, Space, search
 from roofline.search.grids import REMATS
 from roofline.stack import Stack
 from roofline.validity import broken_rules, divisors
@@ -45,8 +45,8 @@ class Setup:
 
         def score(layout: Layout) -> tuple[bool, float]:
             price = Price(formula_ledger(self.job, layout, stack), cluster, stack)
-            too_large = price.memory_bytes > price.capacity_bytes
-            return too_large, price.memory_bytes if too_large else price.step_time_s
+            fits = price.memory_bytes <= price.capacity_bytes
+            return Choice(layout, price.step_time_s, price.memory_bytes, fits).score
 
         return min(self._unlike_ours(stack), key=score)
 

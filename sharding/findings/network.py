@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from roofline.groups import Groups, Listed, Strided
+from roofline.groups import Groups, Listed, Strided, strides
 from roofline.ledger import Collective
 from roofline.pricing.network import Network
 from roofline.report import Finding, Report
@@ -89,18 +89,13 @@ def regrouped(groups: Groups, old: Mesh, new: Mesh) -> Groups:
         ids = np.arange(np.prod(list(new.values()))).reshape(tuple(new.values()))
         renamed = ids.transpose([list(new).index(axis) for axis in old]).ravel()
         return Listed(tuple(tuple(renamed[list(group)].tolist()) for group in groups.ids))
-    before, after, dims = _strides(old), _strides(new), []
+    before, after, dims = strides(old), strides(new), []
     for (size, stride), axis in itertools.product(groups.dims, old):
         low, high = max(stride, before[axis]), min(stride * size, before[axis] * old[axis])
         if high > low:
             dims.append((high // low, after[axis] * (low // before[axis])))
     moved = Strided(tuple(dims))
     return moved if moved.size == groups.size else groups  # groups that cut across axes have no other order
-
-
-def _strides(mesh: Mesh) -> Mesh:
-    sizes = list(mesh.values())
-    return {axis: int(np.prod(sizes[at + 1 :])) for at, axis in enumerate(mesh)}
 
 
 def latency_bound(report: Report) -> Iterator[Finding]:

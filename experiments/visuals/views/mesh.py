@@ -7,7 +7,7 @@ import numpy as np
 from experiments.visuals import palette
 from experiments.visuals.blocks import Group, Mesh
 from experiments.visuals.views.words import Json
-from roofline.groups import Strided
+from roofline.groups import Strided, strides
 from roofline.layout import Layout
 
 GPUS_DRAWN = 64  # on a row, if that leaves two nodes
@@ -31,9 +31,8 @@ def mesh_on_nodes(report: Json, cluster: Json) -> Mesh:
 
 def _axes(report: Json) -> dict[str, Strided]:
     """Innermost first."""
-    axes, stride = {}, 1
-    for axis, size in reversed(report["mesh"].items()):
-        axes[axis], stride = Strided(((size, stride),)), stride * size
+    mesh = report["mesh"]
+    axes = {axis: Strided(((mesh[axis], stride),)) for axis, stride in strides(mesh).items()}
     if report["layout"]:
         axes["ep"] = Layout(**report["layout"]).groups("ep")
     return axes
