@@ -42,7 +42,7 @@ def main() -> None:
         print(f"Starting Python with NumPy takes {floor_s:.2f} s of CPU.")
         print(f"{'clock s':>8}{'limit s':>8}{'CPU s':>7}{'× start':>8}{'GB':>6}  command")
         for line, limit_s in COMMANDS:
-            clock_s, cpu_s, gigabytes = measure(["-m", "experiments.cli", *line.split()], cache)
+            clock_s, cpu_s, gigabytes = measure(["-m", "meshlens.cli", *line.split()], cache)
             print(f"{clock_s:8.2f}{limit_s:8g}{cpu_s:7.2f}{cpu_s / floor_s:8.1f}{gigabytes:6.2f}  {line}", flush=True)
 
 

@@ -11,13 +11,13 @@ import tempfile
 import time
 from collections.abc import Callable
 
-from meshlens.roofline.findings import with_findings
+from meshlens.roofline.findings.checks import with_findings
 from meshlens.roofline.report import build_report
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models.load import load_model
 from meshlens.sharding.compiler.batch import compile_layouts
-from meshlens.sharding.compiler.ledgers import layout_ledger
+from meshlens.sharding.compiler.compiling import layout_ledger
 from meshlens.sharding.compiler.workers import POOL, Worker
 
 GPUS, REPEATS = 256, 3

@@ -12,15 +12,14 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from benchmarks.random_jobs import Case, random_cases
-from meshlens.roofline.formulas import formula_ledger
-from meshlens.roofline.formulas.runtime import with_runtime
+from meshlens.roofline.formulas.step import formula_ledger, with_runtime
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.hardware.stack import load_stack
 from meshlens.roofline.ledger import Ledger
-from meshlens.roofline.pricing import Price
+from meshlens.roofline.pricing.step import Price
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
-from meshlens.sharding.compiler import compile_step
+from meshlens.sharding.compiler.compiling import compile_step
 from meshlens.sharding.hlo import parse_module, read_module
 from meshlens.sharding.train import abstract_step, step_ledger
 

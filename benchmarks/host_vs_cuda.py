@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from benchmarks.random_layouts import random_layout
 from benchmarks.random_programs import program, random_recipe
-from meshlens.roofline.formulas import formula_ledger
+from meshlens.commands.analyze import analyze
+from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.report import Report, build_report
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
-from meshlens.sharding.capture.analysis import analyze
 from meshlens.sharding.compiler.batch import compile_layouts
 
 

@@ -10,8 +10,8 @@ from itertools import permutations
 from statistics import geometric_mean
 
 import meshlens
+from meshlens.commands.serve.sentences import layout_of
 from meshlens.roofline.hardware.cluster import build_cluster
-from meshlens.roofline.present.views.serve.words import layout_of
 
 H100, RACK = (meshlens.load_cluster(name).to_dict() for name in ("h100", "gb200"))
 MEMORY_KEYS = ("memory_gb", "hbm_gb_s")

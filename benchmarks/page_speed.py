@@ -3,9 +3,6 @@
 python -m benchmarks.page_speed
 """
 
-import contextlib
-import io
-import json
 import shutil
 import statistics
 import sys
@@ -15,11 +12,12 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
 
-from meshlens.experiments import cli
-from meshlens.released.visuals import page_html
+import meshlens
+from meshlens.render.page.writer import render
+from meshlens.render.results import view_of
 
 # A mixture has the most collectives to show.
-SWEEP = ["sweep", "--model=mixtral-8x7b", "--gpus=2048", "--seq_len=16384", "--compile=0", "--top=500"]
+SWEEP = {"model": "mixtral-8x7b", "gpus": 2048, "seq_len": 16384, "compile": 0}
 REPEATS = 5
 PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(() => done(performance.now() / 1000))))"
 
@@ -47,20 +45,19 @@ def open_page(browser: Browser, path: Path) -> tuple[float, float, float]:
 def main(folder: Path) -> None:
     chromium = shutil.which("chromium") or sys.exit("This benchmark needs Chromium on PATH.")
     path = folder / "page.html"
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        cli.run([*SWEEP, "--format=json", f"--html={path}"])
-    document, ready = json.loads(printed.getvalue()), {}
+    ready = {}
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-        for reports in (document["reports"][:50], document["reports"]):
+        for layouts in (50, 500):
+            result = meshlens.sweep(**SWEEP, top=layouts)
             start = time.process_time()
-            size = path.write_bytes(page_html("sweep", document | {"reports": reports}).encode())
+            size = path.write_bytes(render(view_of(result, full=True)).encode())
             written_s = time.process_time() - start
             runs = [open_page(browser, path) for _ in range(REPEATS)]
-            wall_s, ready[len(reports)], choice_s = map(statistics.median, zip(*runs, strict=True))
+            wall_s, ready[layouts], choice_s = map(statistics.median, zip(*runs, strict=True))
             print(
-                f"{len(reports):>3} layouts: {size / 1e6:.2f} MB, written in {written_s:.2f} s, "
-                f"ready in {wall_s:.2f} s ({ready[len(reports)]:.2f} s of CPU), a choice in {choice_s:.2f} s of CPU"
+                f"{layouts:>3} layouts: {size / 1e6:.2f} MB, written in {written_s:.2f} s, "
+                f"ready in {wall_s:.2f} s ({ready[layouts]:.2f} s of CPU), a choice in {choice_s:.2f} s of CPU"
             )
     print(f"ten times the layouts: {ready[max(ready)] / ready[min(ready)]:.1f} times the CPU time")
 

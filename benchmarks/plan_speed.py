@@ -24,7 +24,7 @@ def main() -> None:
     floor_s = min(process(*FLOOR)[0] for _ in range(3))
     print(f"CPU s  over the imports ({floor_s:.2f} s)")
     for question in QUESTIONS:
-        taken_s, _ = process("-m", "meshlens.experiments.cli", "plan", *question.split())
+        taken_s, _ = process("-m", "meshlens.cli", "plan", *question.split())
         print(f"{taken_s:5.2f}  {taken_s / floor_s:5.1f}×  {question}", flush=True)
 
 

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import meshlens
 from examples import train_llama
-from meshlens.roofline.calibration.runs.rows import MeasuredRun, read_published
+from meshlens.commands.validate.runs import MeasuredRun, read_published
 
 
 def predicted_s(run: MeasuredRun) -> float:

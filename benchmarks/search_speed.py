@@ -19,7 +19,7 @@ from unittest import mock
 
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.search import Found, Space, search
-from meshlens.roofline.search.pruning import blocks
+from meshlens.roofline.search import branches as blocks
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.models import load_model
 
@@ -56,7 +56,7 @@ def processes() -> None:
     """Each sweep runs between two floors, so that all three meet the same load. The median ratio counts."""
     print("CPU s  ratio  (range)      limit    MB  sweep --compile=0")
     for flags, limit in SWEEPS.items():
-        sweep = ("-m", "meshlens.experiments.cli", "sweep", "--compile=0", *flags.split())
+        sweep = ("-m", "meshlens.cli", "sweep", "--compile=0", *flags.split())
         floors, runs = [process(*FLOOR)[0]], []
         for _ in range(ROUNDS if limit else 1):
             runs.append(process(*sweep))

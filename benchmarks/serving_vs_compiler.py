@@ -7,11 +7,12 @@ import random
 import sys
 
 from meshlens.roofline.hardware.cluster import load_cluster
-from meshlens.roofline.serving.layouts import every_layout, layout_text
-from meshlens.roofline.serving.passes import Pass, Platform, formula_ledger
+from meshlens.roofline.serving.engine import Platform
+from meshlens.roofline.serving.formulas import formula_ledger
+from meshlens.roofline.serving.passes import Pass, every_layout, layout_text
 from meshlens.roofline.serving.service import Service
 from meshlens.roofline.workload.models import PRESETS, load_model
-from meshlens.sharding.serve import compile_passes
+from meshlens.sharding.serve.ledger import compile_passes
 
 TARGETS = {"FLOPs": 0.005, "HBM bytes": 0.05, "bytes sent": 0.03, "time": 0.05}
 DTYPES = ("bf16", "bf16", "fp8", "fp8", "int8", "fp4", "int4")

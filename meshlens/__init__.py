@@ -13,18 +13,19 @@ Importing this package loads neither NumPy nor JAX. Each name loads what it need
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from meshlens import _imports
-
 if TYPE_CHECKING:
-    from meshlens.calls.book import book as book
-    from meshlens.calls.calibrate import calibrate as calibrate
-    from meshlens.calls.diff import diff as diff
-    from meshlens.calls.explain import explain as explain
-    from meshlens.calls.plan import plan as plan
-    from meshlens.calls.run import run as run
-    from meshlens.calls.serve import serve as serve
-    from meshlens.calls.sweep import sweep as sweep
-    from meshlens.calls.validate import validate as validate
+    from meshlens.commands.analyze import analyze as analyze
+    from meshlens.commands.analyze import analyze_file as analyze_file
+    from meshlens.commands.analyze import sweep_program as sweep_program
+    from meshlens.commands.book import book as book
+    from meshlens.commands.calibrate import calibrate as calibrate
+    from meshlens.commands.diff import diff as diff
+    from meshlens.commands.explain import explain as explain
+    from meshlens.commands.plan import plan as plan
+    from meshlens.commands.run import run as run
+    from meshlens.commands.serve import serve as serve
+    from meshlens.commands.sweep import sweep as sweep
+    from meshlens.commands.validate import validate as validate
     from meshlens.roofline.errors import InputError as InputError
     from meshlens.roofline.hardware.cluster import Cluster as Cluster
     from meshlens.roofline.hardware.cluster import load_cluster as load_cluster
@@ -32,16 +33,13 @@ if TYPE_CHECKING:
     from meshlens.roofline.workload.layout import Layout as Layout
     from meshlens.roofline.workload.models import Model as Model
     from meshlens.roofline.workload.models import load_model as load_model
-    from meshlens.sharding.capture.analysis import analyze as analyze
-    from meshlens.sharding.capture.analysis import analyze_file as analyze_file
-    from meshlens.sharding.capture.analysis import sweep_program as sweep_program
     from meshlens.sharding.model.fused import fused_attention as fused_attention
 
 _CALLS = ("sweep", "explain", "run", "plan", "serve", "book", "validate", "diff", "calibrate")
-_HOMES = {name: f"calls.{name}" for name in _CALLS} | {
-    "analyze": "sharding.capture.analysis",
-    "analyze_file": "sharding.capture.analysis",
-    "sweep_program": "sharding.capture.analysis",
+_HOMES = {name: f"commands.{name}" for name in _CALLS} | {
+    "analyze": "commands.analyze",
+    "analyze_file": "commands.analyze",
+    "sweep_program": "commands.analyze",
     "fused_attention": "sharding.model.fused",
     "InputError": "roofline.errors",
     "Report": "roofline.report",
@@ -52,8 +50,6 @@ _HOMES = {name: f"calls.{name}" for name in _CALLS} | {
     "load_cluster": "roofline.hardware.cluster",
 }
 __all__ = list(_HOMES)
-
-_imports.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,46 +1,45 @@
-"""The base of every result, which gives it its JSON, its rows and its look in a terminal and in a notebook."""
+"""The base class of every result: its JSON, its rows, and its look in a terminal and in a notebook."""
 
-import importlib
 from pathlib import Path
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import Any
 
 Json = dict[str, Any]
 FORMAT = 1  # of the JSON. Keys may be added to it, but any other change needs a new number and a migration.
 
 
-def _present(module: str) -> Any:
-    """A result finds its presentation by name when it is first shown, so computing never depends on it."""
-    return importlib.import_module(f"meshlens.roofline.present.{module}")
+def _render() -> ModuleType:
+    """The one import that runs up the layers, so that `print(report)` works. Nothing that computes calls it."""
+    from meshlens.render import results
+
+    return results
 
 
 class Result:
-    """An answer of the library. Subclasses are frozen dataclasses with `repr=False`.
+    """What a call returns. Subclasses are frozen dataclasses with `repr=False`.
 
-    `described_in` names the module of `present.views` that describes the result. That module has three functions:
-    `view(result, full)`, `document(result)` and `rows(result)`. It may list the CSV's first `COLUMNS`.
+    A result knows nothing of its view, which registers itself with `meshlens.render.results.describe`.
     """
 
-    described_in: ClassVar[str]
-
     @property
-    def description(self) -> Any:
-        """The module that describes this result."""
-        return _present(f"views.{self.described_in}")
+    def exit_status(self) -> int:
+        """The status with which the command that gave this result exits."""
+        return 0
 
     def to_dict(self) -> Json:
         """Returns what the command prints with `--format=json`."""
-        return _present("render.data").strict(self.description.document(self))
+        return _render().to_dict(self)
 
     def to_rows(self) -> list[Json]:
         """Returns the rows that the command prints with `--format=csv`. `pandas.DataFrame` takes them as they are."""
-        return _present("render.data").strict(list(self.description.rows(self)))
+        return _render().to_rows(self)
 
     def save(self, path: str | Path) -> None:
         """Writes the result in the form that the file's name ends with: .html, .png, .svg, .pdf, .json or .csv."""
-        _present("saving").save_result(self, path)
+        _render().save_result(self, path)
 
     def __repr__(self) -> str:
-        return _present("render.terminal").as_text(self.description.view(self, full=False))
+        return _render().to_text(self)
 
     def _repr_html_(self) -> str:
-        return _present("render.notebook").as_html(self.description.view(self, full=False))
+        return _render().to_html(self)

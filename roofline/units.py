@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from typing import Any, TypeAlias
 
-from meshlens.roofline.errors import InputError
+from .errors import InputError
 
 # A number for one layout, or a NumPy array that broadcasts over many.
 Amount: TypeAlias = Any

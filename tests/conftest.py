@@ -24,3 +24,14 @@ def shared():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["MESHLENS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def trainer_python():
+    """Gives the interpreter of a real trainer's environment, from the folder that .ci/environments filled."""
+
+    def find(name):
+        python = Path(os.environ.get("MESHLENS_TEST_ENVIRONMENTS", ".venv-trainers"), name, "bin", "python").absolute()
+        return python if python.exists() else pytest.skip(f"no environment for {name}: run .ci/environments")
+
+    return find

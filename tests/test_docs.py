@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
@@ -39,7 +39,7 @@ def shows(expected, printed):
 
 def run(command, folder):
     python = shlex.quote(sys.executable)
-    aliases = f'python() {{ {python} "$@"; }}; meshlens() {{ python -m experiments.cli "$@"; }}; '
+    aliases = f'python() {{ {python} "$@"; }}; meshlens() {{ python -m meshlens.cli "$@"; }}; '
     environment = {key: value for key, value in os.environ.items() if not key.startswith("JAX_NUM")}
     if not (folder / "examples").exists():
         (folder / "examples").symlink_to(ROOT / "examples")

@@ -29,7 +29,8 @@ def installed(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("site-packages")
     [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path_factory.mktemp("dist")), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(folder)
-    assert (folder / "meshlens" / "py.typed").exists()
+    assert (folder / "meshlens" / "py.typed").exists() and not list(folder.rglob("refit"))
+    assert sorted(path.name.partition("-")[0] for path in folder.iterdir()) == ["meshlens", "meshlens"]
     return folder
 
 
@@ -45,13 +46,5 @@ def test_their_modules_and_ours_both_work(installed, tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("THEIRS = True")
     assert float(python(tmp_path, installed, "-c", PROGRAM)) == 2 * 64**3
-    command = "from meshlens.experiments.cli import main; main()"  # as the console script does
+    command = "from meshlens.cli import main; main()"  # as the console script does
     assert "Step time" in python(tmp_path, installed, "-c", command, "explain", "--layout=fsdp=8", "--compile=0")
-
-
-def test_the_short_names_are_ours_elsewhere(installed, tmp_path):
-    code = (
-        "import experiments.visuals, roofline.cluster, sharding, meshlens; print(sharding.analyze is meshlens.analyze)"
-    )
-    assert python(tmp_path, installed, "-c", code) == "True\n"
-    assert "Recommendation" in python(tmp_path, installed, "-m", "experiments.mesh_sweep", "--gpus=8", "--compile=0")

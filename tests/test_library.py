@@ -11,7 +11,7 @@ import pandas
 import pytest
 
 import meshlens
-from meshlens.experiments import cli
+from meshlens import cli
 
 ROOT = Path(__file__).parents[1]
 TINY = "name=tiny,layers=2,d_model=256,heads=8,d_ff=512,vocab=1024"

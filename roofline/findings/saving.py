@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from meshlens.roofline.report import Finding, Report
-from meshlens.roofline.units import show_seconds
+from ..report import Finding, Report
+from ..units import show_seconds
 
 # Waste is worth a finding when it keeps a GPU or a link busy for this share of the step, however short the step is.
 WORTH_TELLING = 0.03

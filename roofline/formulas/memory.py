@@ -4,16 +4,15 @@ from functools import reduce
 
 import numpy as np
 
-from meshlens.roofline.formulas.mixing import INDEX_BYTES
-from meshlens.roofline.formulas.share import FP8, Share, Sublayer
-from meshlens.roofline.units import Amount
-from meshlens.roofline.workload.job import STATE_BYTES
-from meshlens.roofline.workload.layout import OUTPUTS
-from meshlens.roofline.workload.lora import NARROW_FORMATS
-from meshlens.roofline.workload.models import Matrix
-from meshlens.roofline.workload.models.layers import GroupedHeads, LatentHeads, LinearHeads
-from meshlens.roofline.workload.schedules import Held, in_flight, stage_memory, ticks, with_leading
-from meshlens.roofline.workload.stored import Stored
+from ..units import Amount
+from ..workload.job import STATE_BYTES
+from ..workload.layout import OUTPUTS
+from ..workload.models import Matrix
+from ..workload.models.layers import GroupedHeads, LatentHeads, LinearHeads
+from ..workload.parameters import NARROW_FORMATS, Stored
+from ..workload.schedules import Held, in_flight, stage_memory, ticks, with_leading
+from .matmuls import INDEX_BYTES
+from .share import FP8, Share, Sublayer
 
 
 def memory(share: Share) -> Held:

@@ -5,16 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshlens.roofline.formulas.matmuls import product
-from meshlens.roofline.formulas.share import Share
-from meshlens.roofline.groups import Strided
-from meshlens.roofline.ledger import Collective, Kernel, Part, Phase
-from meshlens.roofline.units import Amount
-from meshlens.roofline.workload.job import STATE_BYTES
-from meshlens.roofline.workload.models import Matrix
-from meshlens.roofline.workload.models.layers import ExpertMlp
-from meshlens.roofline.workload.optimizers import NEWTON_SCHULZ_STEPS
-from meshlens.roofline.workload.schedules import ceil_div
+from ..ledger import Collective, Kernel, Part, Phase, Strided
+from ..units import Amount
+from ..workload.job import STATE_BYTES
+from ..workload.models import Matrix
+from ..workload.models.layers import ExpertMlp
+from ..workload.parameters import NEWTON_SCHULZ_STEPS
+from ..workload.schedules import ceil_div
+from .matmuls import product
+from .share import Share
 
 MUON = "Muon"  # starts the names of the work on whole matrices
 

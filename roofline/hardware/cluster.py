@@ -1,24 +1,32 @@
-"""Chips and the networks between them, from a preset or the user's own TOML file."""
+"""Clusters of chips: presets, users' cluster files, and the names that devices and clouds give them."""
 
 import copy
+import re
 import tomllib
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from meshlens.roofline.errors import InputError, unknown
-from meshlens.roofline.hardware.architectures import constants_of
-from meshlens.roofline.hardware.chip import Gpu as Gpu
-from meshlens.roofline.hardware.chip import build_gpu
-from meshlens.roofline.hardware.links import build_levels, build_topology, launches_s, offered_shape
-from meshlens.roofline.hardware.schema import check_keys, check_whole, read_description
-from meshlens.roofline.hardware.stack import FITTED
-from meshlens.roofline.hardware.topology import Level as Level
-from meshlens.roofline.hardware.topology import Mesh, Placement, Switched, Topology, Torus
-from meshlens.roofline.hardware.topology.torus.slices import show_shape
-from meshlens.roofline.io.files import DATA
-from meshlens.roofline.units import GB
+from ..errors import InputError, unknown
+from ..io import DATA
+from ..units import GB
+from .chip import Gpu as Gpu
+from .chip import build_gpu, constants_of
+from .cluster_file import (
+    build_levels,
+    build_topology,
+    check_keys,
+    check_whole,
+    launches_s,
+    offered_shape,
+    read_description,
+)
+from .stack import FITTED
+from .topology import Level as Level
+from .topology import Mesh, Placement, Switched, Topology
+from .torus import Torus
+from .torus_axes import show_shape
 
 PRESETS = sorted(path.stem for path in (DATA / "clusters").glob("*.toml"))
 LARGEST_NODE = 16  # a domain of more GPUs than this is a rack
@@ -186,3 +194,40 @@ def _on_its_base(description: dict[str, Any]) -> dict[str, Any]:
     if (base := changes.pop("base").lower()) not in PRESETS:
         raise unknown("base cluster", base, PRESETS)
     return _merged(_on_its_base(_preset(base)), changes)
+
+
+# The presets behind the names that devices, dumps and clouds give to chips.
+
+
+def preset_named(text: str) -> str | None:
+    """Returns the preset of the chip that a device's name or instruction set stands for, or None if there is none.
+
+    Example:
+        >>> preset_named("TPU v5 lite"), preset_named("NVIDIA H100 PCIe"), preset_named("gfx950:sramecc+")
+        ('tpu-v5e', 'h100-pcie', 'mi355x')
+    """
+    words = _words(text)
+    held = [name for name in _presets_by_name() if name in words]
+    return _presets_by_name()[max(held, key=len)] if held else None
+
+
+def from_cloud_name(text: str) -> tuple[str, int] | None:
+    """Returns the preset and the chips of a slice that is ordered by a name such as "v5p-256", or None."""
+    if match := re.fullmatch(r"(\w+)-([1-9][0-9]{0,6})", text.strip().lower().replace("v5litepod", "v5e")):
+        for preset in PRESETS:
+            torus = load_cluster(preset).topology
+            if isinstance(torus, Torus) and torus.cloud_prefix == match[1] and int(match[2]) % torus.cloud_cores == 0:
+                return preset, int(match[2]) // torus.cloud_cores
+    return None
+
+
+def _words(text: str) -> str:
+    """Returns the text's words with a space on each side, so that "B200" is not found in "GB200"."""
+    return f" {' '.join(re.findall('[a-z0-9]+', text.lower()))} "
+
+
+@cache
+def _presets_by_name() -> dict[str, str]:
+    own = {_words(load_cluster(preset).gpu.name): preset for preset in reversed(PRESETS)}
+    others = tomllib.loads((DATA / "devices.toml").read_text(encoding="utf-8"))
+    return own | {_words(name): preset for preset, names in others.items() for name in names}

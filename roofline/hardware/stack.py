@@ -4,8 +4,8 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any
 
-from meshlens.roofline.errors import unknown
-from meshlens.roofline.io.files import DATA
+from ..errors import unknown
+from ..io import DATA
 
 FITTED: dict[str, Any] = tomllib.loads((DATA / "fitted.toml").read_text(encoding="utf-8"))
 _PROFILES: dict[str, Any] = tomllib.loads((DATA / "stacks.toml").read_text(encoding="utf-8"))

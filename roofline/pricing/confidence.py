@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from meshlens.roofline.hardware.stack import FITTED
-from meshlens.roofline.pricing.step import Price
+from ..hardware.stack import FITTED
+from .step import Price
 
 Verdict = Literal["yes", "tight", "no"]
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from meshlens.roofline.hardware.stack import Stack
-from meshlens.roofline.ledger import Kernel, Ledger
-from meshlens.roofline.pricing.kernels import is_fp8
-from meshlens.roofline.pricing.overlap import total
-from meshlens.roofline.units import Amount
+from ..hardware.stack import Stack
+from ..ledger import Kernel, Ledger
+from ..units import Amount
+from .communication import total
+from .kernels import is_fp8
 
 POWER_ALONE, POWER_IN_STEP = 4, 2.5  # of the soft maximum of host and GPU: a dead heat costs 19%, and 32%
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshlens.roofline.hardware.chip import Gpu
-from meshlens.roofline.hardware.stack import Stack
-from meshlens.roofline.ledger import EXACT_F32, Kernel
-from meshlens.roofline.units import Amount
+from ..hardware.chip import Gpu
+from ..hardware.stack import Stack
+from ..ledger import EXACT_F32, Kernel
+from ..units import Amount
 
 TILE = 128 * 128  # outputs that one SM works on at a time
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshlens.roofline.ledger import Kernel
-from meshlens.roofline.pricing import host
-from meshlens.roofline.pricing.overlap import PHASES, TINY, ByOverlap, Stretches, phase_of, soft_max, total
-from meshlens.roofline.units import GB, Amount
-from meshlens.roofline.workload.schedules import ceil_div, ticks, waiting_s
+from ..ledger import Kernel
+from ..units import GB, Amount
+from ..workload.schedules import ceil_div, ticks, waiting_s
+from . import host
+from .communication import PHASES, TINY, ByOverlap, Stretches, phase_of, soft_max, total
 
 RESERVED_BYTES = 1.5 * GB  # the CUDA context, NCCL's buffers and library workspaces
 HOST_LINK_EFFICIENCY = 0.8  # PCIe's packet headers and flow control

@@ -5,15 +5,15 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from meshlens.roofline.errors import InputError
-from meshlens.roofline.hardware.cluster import Cluster
-from meshlens.roofline.hardware.stack import Stack
-from meshlens.roofline.search.scores import Choice
-from meshlens.roofline.search.searching import EVERYTHING, search
-from meshlens.roofline.search.space import Space
-from meshlens.roofline.workload.job import Job
-from meshlens.roofline.workload.layout import MAX_GPUS, USUAL_OFFLOADS
-from meshlens.roofline.workload.rules import divisors
+from ..errors import InputError
+from ..hardware.cluster import Cluster
+from ..hardware.stack import Stack
+from ..workload.job import Job
+from ..workload.layout import MAX_GPUS, USUAL_OFFLOADS
+from ..workload.rules import divisors
+from .exact import EVERYTHING, search
+from .scores import Choice
+from .space import Space
 
 NODE = 8
 LARGEST_ODD_PART = 15  # of a count that shares no odd factor with the batch

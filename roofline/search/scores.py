@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshlens.roofline.formulas import grid_ledger
-from meshlens.roofline.hardware.cluster import Cluster
-from meshlens.roofline.hardware.stack import Stack
-from meshlens.roofline.ledger import Ledger
-from meshlens.roofline.pricing import Price
-from meshlens.roofline.units import Amount
-from meshlens.roofline.workload.job import Job
-from meshlens.roofline.workload.layout import Layout
+from ..formulas.step import grid_ledger
+from ..hardware.cluster import Cluster
+from ..hardware.stack import Stack
+from ..ledger import Ledger
+from ..pricing.step import Price
+from ..units import Amount
+from ..workload.job import Job
+from ..workload.layout import Layout
 
 DOES_NOT_FIT = 1e9  # seconds, which no step takes
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshlens.roofline.errors import InputError, unknown
-from meshlens.roofline.workload.job import MAX_SEQ_LEN
-from meshlens.roofline.workload.models import Model
-from meshlens.roofline.workload.models.matrix import Matrix
+from ..errors import InputError, unknown
+from ..workload.job import MAX_SEQ_LEN
+from ..workload.models import Model
+from ..workload.models.layers import Matrix
 
 SCALE_BLOCK = 32  # 4-bit weights that share one scale of a byte, as in MXFP4
 

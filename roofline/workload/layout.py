@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from meshlens.roofline.errors import InputError, unknown
-from meshlens.roofline.groups import Strided, strides
-from meshlens.roofline.io.settings import join_settings, mesh_text, split_settings
-from meshlens.roofline.units import Amount, parse_count, parse_switch
-from meshlens.roofline.workload.models import Model
+from ..errors import InputError, unknown
+from ..io import join_settings, mesh_text, split_settings
+from ..ledger import Strided, strides
+from ..units import Amount, parse_count, parse_switch
+from .models import Model
 
 AXES = ("pp", "dp", "fsdp", "cp", "tp")
 OUTPUTS = ("qkv", "attn", "out", "up", "down")

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshlens.roofline.errors import InputError
-from meshlens.roofline.hardware.cluster import Cluster
-from meshlens.roofline.units import Amount
-from meshlens.roofline.workload.job import Job
-from meshlens.roofline.workload.layout import MAX_GPUS, Layout
-from meshlens.roofline.workload.models.layers import ExpertMlp, LinearHeads, Mixer
+from ..errors import InputError
+from ..hardware.cluster import Cluster
+from ..units import Amount
+from .job import Job
+from .layout import MAX_GPUS, Layout
+from .models.layers import ExpertMlp, LinearHeads, Mixer
 
 
 class Rule(NamedTuple):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshlens.roofline.ledger import Pipeline
-from meshlens.roofline.units import Amount
+from ..ledger import Pipeline
+from ..units import Amount
 
 Held = dict[str, Amount]  # bytes by memory part
 

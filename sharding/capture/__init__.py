@@ -1,1 +1,1 @@
-"""Takes a user's own function, script or HLO dump to a report."""
+"""Runs a user's script on simulated devices, and captures the programs that it compiles."""

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from meshlens.roofline.errors import InputError
-from meshlens.roofline.formulas.runtime import with_runtime
+from meshlens.roofline.formulas.step import with_runtime
 from meshlens.roofline.hardware.cluster import Cluster, load_cluster
 from meshlens.roofline.ledger import Ledger
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.rules import check_layout
-from meshlens.sharding.compiler import target_of
-from meshlens.sharding.compiler.ledgers import compile_layout, layout_ledger
-from meshlens.sharding.compiler.program import first_line
-from meshlens.sharding.compiler.tasks import TIMEOUT_S, Task, run_tasks
-from meshlens.sharding.compiler.workers import run_in_worker
+
+from .compiling import compile_layout, layout_ledger, target_of
+from .program import first_line
+from .tasks import TIMEOUT_S, Task, run_tasks
+from .workers import run_in_worker
 
 
 @dataclass(frozen=True)

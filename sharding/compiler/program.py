@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from meshlens.roofline.errors import InputError
 
 if TYPE_CHECKING:
-    from meshlens.sharding.hlo import Argument
+    from ..hlo import Argument
 
 MAX_LINE = 400
 

@@ -22,13 +22,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from meshlens._imports import ROOT
 from meshlens.roofline.errors import InputError
-from meshlens.sharding.compiler.program import CompileError, first_line
+
+from .program import CompileError, first_line
 
 T = TypeVar("T")
+ROOT = str(Path(__file__).absolute().parents[3])  # the folder that holds `meshlens`
 # What a worker needs to compile a lowered program, and to trace the built-in step as well.
-FOR_PROGRAMS, FOR_LAYOUTS = "meshlens.sharding.compiler.routes.xla", "meshlens.sharding.train.trainer"
+FOR_PROGRAMS, FOR_LAYOUTS = "meshlens.sharding.compiler.xla", "meshlens.sharding.train.trainer"
 # A line that the cuda compiler's plugin writes as JAX loads it on a machine with no GPU.
 DRIVER_NOTICE = re.compile(r"cudart_stub\.cc|absl::InitializeLog")
 _LONGEST_S = 1e6  # a timer cannot wait for ever

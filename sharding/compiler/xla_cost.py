@@ -1,17 +1,19 @@
 """XLA's own `cost_analysis()` and `memory_analysis()` beside our counts, and why they differ."""
 
 import contextlib
+from dataclasses import dataclass
+from typing import Literal
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.ledger import Ledger
-from meshlens.roofline.search.sweep.explanation import XlaEstimate
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.rules import check_layout
-from meshlens.sharding.compiler.ledgers import compile_layout, read_compiled
-from meshlens.sharding.compiler.program import XlaMemory
-from meshlens.sharding.compiler.tasks import TIMEOUT_S
-from meshlens.sharding.compiler.workers import Worker
+
+from .compiling import compile_layout, read_compiled
+from .program import XlaMemory
+from .tasks import TIMEOUT_S
+from .workers import Worker
 
 MAX_DEVICES = 2048  # JAX's CPU backend cannot compile for more
 AGREEMENT = 0.01
@@ -36,6 +38,17 @@ _REASONS = {
 }
 
 
+@dataclass(frozen=True)
+class XlaEstimate:
+    """Our count of one quantity on one device beside XLA's own, and why the two differ."""
+
+    quantity: str
+    unit: Literal["flops", "bytes"]
+    ours: float
+    xla: float
+    reason: str
+
+
 def compare_with_xla(job: Job, layout: Layout, *, timeout_s: float = TIMEOUT_S) -> list[XlaEstimate]:
     """Compiles the built-in step in full, the ordinary way, on as many simulated host devices as it has GPUs."""
     check_layout(job, layout)
@@ -52,8 +65,8 @@ def _compare(job: Job, layout: Layout) -> list[XlaEstimate]:
     import jax
     import numpy as np
 
-    from meshlens.sharding.compiler.routes.xla import memory_of
-    from meshlens.sharding.train import abstract_step
+    from ..train import abstract_step
+    from .xla import memory_of
 
     jax.config.update("jax_num_cpu_devices", layout.gpus)
     step, args = abstract_step(job, layout, jax.sharding.Mesh(np.array(jax.devices()), ("devices",)))

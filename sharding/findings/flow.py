@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from meshlens.sharding.hlo.dataflow.graph import ALIASES, COLLECTIVES, Body, Op, Value, bindings, reachable
-from meshlens.sharding.hlo.dataflow.scalars import evaluate
-from meshlens.sharding.hlo.dataflow.topology import Topology
+from ..hlo.collectives import Topology, evaluate
+from ..hlo.graph import ALIASES, COLLECTIVES, Body, Op, Value, bindings, reachable
 
 Axes = frozenset[str]
 NOWHERE: Axes = frozenset()

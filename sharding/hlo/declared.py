@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from meshlens.roofline.errors import InputError, unknown
-from meshlens.roofline.io.settings import split_settings
+from meshlens.roofline.io import split_settings
 from meshlens.roofline.units import parse_count, parse_number
-from meshlens.sharding.hlo.costs.custom_calls import is_opaque
-from meshlens.sharding.hlo.costs.pallas import kernel_name
-from meshlens.sharding.hlo.dataflow.graph import Body, KernelCost, Op
-from meshlens.sharding.hlo.text.module import Module
+
+from .graph import Body, KernelCost, Op
+from .library_kernels import is_opaque, kernel_name
+from .module import Module
 
 T = TypeVar("T")
 _KINDS = ("matmul", "attention", "other")

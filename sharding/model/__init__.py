@@ -11,8 +11,8 @@ Activations and weights in use lead with [W, T]. A weight is broadcast along W, 
 until the training step sums it: the step, not the partitioner, decides how often gradients travel.
 """
 
-from meshlens.sharding.model.decoder import Decoder, count_params
-from meshlens.sharding.model.fused import fused_attention
-from meshlens.sharding.model.placement import Placement
+from .decoder import Decoder, count_params
+from .fused import fused_attention
+from .placement import Placement
 
 __all__ = ["Decoder", "Placement", "count_params", "fused_attention"]

@@ -10,10 +10,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from meshlens.roofline.workload.models import Model
 from meshlens.roofline.workload.models.layers import GroupedHeads, LatentHeads
-from meshlens.sharding.model.context import attend, choose_keys
-from meshlens.sharding.model.parts import Linear, Norm
-from meshlens.sharding.model.placement import Placement
-from meshlens.sharding.model.weights import Axes, Maker
+
+from .context import attend, choose_keys
+from .parts import Axes, Linear, Maker, Norm
+from .placement import Placement
 
 ROPE_BASE = 10_000.0
 

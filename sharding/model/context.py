@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from meshlens.sharding.model.kernels import MASKED, Attended, Flash, Mask, Naive, best_keys
-from meshlens.sharding.model.placement import MeshAxes, Placement, positions
+from .kernels import MASKED, Attended, Flash, Mask, Naive, best_keys
+from .placement import MeshAxes, Placement, positions
 
 
 class _Limits(NamedTuple):

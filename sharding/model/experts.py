@@ -11,10 +11,9 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from meshlens.roofline.workload.models import Matrix, Model
-from meshlens.sharding.model.matmul import contract
-from meshlens.sharding.model.parts import Kernels, Linear, Mlp, Norm, activate, per_token
-from meshlens.sharding.model.placement import Placement
-from meshlens.sharding.model.weights import Axes, Maker
+
+from .parts import Axes, Kernels, Linear, Maker, Mlp, Norm, activate, contract, per_token
+from .placement import Placement
 
 
 class Routes(NamedTuple):

@@ -1,17 +1,22 @@
-"""Compiles a prefill or a decode step, and makes the HLO reader's account of it the ledger of a pass."""
+"""Compiles a prefill or decode step, and reads the ledger of that pass."""
 
+import contextlib
 import math
+from collections.abc import Generator, Iterable
 from dataclasses import replace
+from typing import Any
 
+from meshlens.roofline.hardware.chip import Gpu
 from meshlens.roofline.ledger import Collective, Kernel, Ledger
-from meshlens.roofline.serving.passes import Pass
-from meshlens.roofline.serving.passes.cache import mean_keys
-from meshlens.roofline.serving.passes.runtime import DISPATCH, ROUTER
+from meshlens.roofline.serving.formulas import DISPATCH, ROUTER, as_served
+from meshlens.roofline.serving.passes import Pass, mean_keys
 from meshlens.roofline.workload.models.layers import Reach
-from meshlens.sharding.compiler.ledgers import compile_in_worker, read_compiled
-from meshlens.sharding.hlo.text.devices import axes_of
-from meshlens.sharding.serve.scopes import ROUTED_SCOPE, STATE_SCOPE
-from meshlens.sharding.train import scopes
+
+from ..compiler.compiling import compile_in_worker, read_compiled, target_of
+from ..compiler.tasks import Task, run_tasks
+from ..hlo.devices import axes_of
+from ..train import scopes
+from .scopes import ROUTED_SCOPE, STATE_SCOPE
 
 
 def pass_ledger(step: Pass, target: str | None) -> Ledger:
@@ -19,7 +24,7 @@ def pass_ledger(step: Pass, target: str | None) -> Ledger:
 
     A decode step is compiled at the mean context of a request. Spare places for experts are compiled as more experts.
     """
-    from meshlens.sharding.serve.steps.server import Server
+    from .steps.server import Server
 
     def mean_slots(reach: Reach) -> int:
         return max(round(mean_keys(step.service, reach._replace(top=0))), 1)
@@ -91,3 +96,32 @@ def _collective(collective: Collective, step: Pass, filled: float) -> Collective
     mean, room = _routed_tokens(step)
     of_slots = name == DISPATCH or collective.kind != "all-gather"  # the other gathers bring the tokens together again
     return replace(collective, bytes=collective.bytes * (filled if of_slots else mean / room))
+
+
+# The built-in prefill and decode steps, and the ledgers that their compiled programs give.
+#
+# Importing this does not import JAX: the steps are traced and compiled in workers.
+
+
+__all__ = ["compile_passes"]
+
+
+def compile_passes(
+    passes: Iterable[Pass], *, compiler: str = "host", gpu: Gpu | None = None, **settings: Any
+) -> Generator[tuple[Pass, Ledger | str], None, None]:
+    """Yields each pass with its ledger as an engine runs it, or with why it did not compile, as they finish.
+
+    Args:
+        passes: Single passes, not grids.
+        compiler: `host` or `cuda`.
+        gpu: What the cuda compiler compiles for. It is an H100 by default.
+        settings: The keywords of `run_tasks`, such as `cache`.
+    """
+    target = target_of(compiler, gpu)
+    tasks: dict[Task, list[Pass]] = {}
+    for step in passes:
+        tasks.setdefault(Task.of(pass_ledger, step.on_one_stage, target), []).append(step)
+    with contextlib.closing(run_tasks(tasks, **settings)) as outcomes:
+        for outcome in outcomes:
+            for step in tasks[outcome.task]:
+                yield step, as_served(outcome.ledger, step) if outcome.ledger else outcome.failure or ""

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from meshlens.sharding.train.ledger import step_ledger
+from .ledger import step_ledger
 
 if TYPE_CHECKING:
     from jax.sharding import AbstractMesh, Mesh
@@ -18,7 +18,7 @@ def abstract_step(job: "Job", layout: "Layout", mesh: "Mesh | AbstractMesh | Non
 
     Only the devices of `mesh` are used, in their order: the step names its own axes.
     """
-    from meshlens.sharding.train.trainer import Trainer  # JAX loads only when something is compiled
+    from .trainer import Trainer  # JAX loads only when something is compiled
 
     trainer = Trainer(job, layout, mesh)
     return trainer.step, trainer.abstract_arguments()

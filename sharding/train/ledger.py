@@ -6,11 +6,12 @@ from functools import cache
 from meshlens.roofline.ledger import Collective, Kernel, Ledger, Part, Pipeline, Work
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
-from meshlens.sharding.hlo import Reading
-from meshlens.sharding.hlo.text.devices import axes_of
-from meshlens.sharding.train import scopes
-from meshlens.sharding.train.memory import at_peak
-from meshlens.sharding.train.restage import restage
+
+from ..hlo import Reading
+from ..hlo.devices import axes_of
+from . import scopes
+from .memory import at_peak
+from .restage import restage
 
 _PARTS: dict[str, Part] = {
     "embed": "embed",

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from meshlens.roofline.workload.schedules import Held
-from meshlens.sharding.hlo import Buffer, Reading
-from meshlens.sharding.train import scopes
+
+from ..hlo import Buffer, Reading
+from . import scopes
 
 STATE = ("weights", "optimizer", "gradients")
 PARTS = (*STATE, "activations", "workspace")

@@ -15,8 +15,9 @@ from flax import nnx
 from jax import Array, lax
 
 from meshlens.roofline.workload.layout import OUTPUTS
-from meshlens.sharding.model import Placement
-from meshlens.sharding.model.decoder import stacks
+
+from ..model import Placement
+from ..model.decoder import stacks
 
 Tree = dict[str, Any]  # by part of the model, then as the modules nest
 

@@ -11,9 +11,10 @@ from typing import TypeVar
 from meshlens.roofline.ledger import Collective, Ledger, Pipeline, Work
 from meshlens.roofline.workload.models import Model
 from meshlens.roofline.workload.schedules import Held, ceil_div, stage_memory, ticks, with_leading
-from meshlens.sharding.hlo import Buffer
-from meshlens.sharding.train import scopes
-from meshlens.sharding.train.memory import STATE, by_part, owner, part_of, peak_within
+
+from ..hlo import Buffer
+from . import scopes
+from .memory import STATE, by_part, owner, part_of, peak_within
 
 W = TypeVar("W", bound=Work)
 

@@ -18,11 +18,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from meshlens.roofline.workload.layout import AXES
-from meshlens.roofline.workload.lora import NARROW_FORMATS
+from meshlens.roofline.workload.parameters import NARROW_FORMATS
 from meshlens.roofline.workload.schedules import ceil_div
-from meshlens.sharding.model.placement import MeshAxes, Placement
-from meshlens.sharding.model.quantize import decode, encode
-from meshlens.sharding.model.weights import Axes
+
+from ..model.parts import Axes, decode, encode
+from ..model.placement import MeshAxes, Placement
 
 GROUPS = 4
 DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}

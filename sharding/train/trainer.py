@@ -13,13 +13,13 @@ from jax.sharding import AbstractMesh, Mesh
 
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
-from meshlens.sharding.model import Decoder, Placement
-from meshlens.sharding.model.decoder import stacks
-from meshlens.sharding.train.batch import Batch, arrange, batch_shape
-from meshlens.sharding.train.optimizers import Rule
-from meshlens.sharding.train.passes import Passes, Tree, of_trained
-from meshlens.sharding.train.schedule import one_by_one, pipelined
-from meshlens.sharding.train.storage import Storage
+
+from ..model import Decoder, Placement
+from ..model.decoder import stacks
+from .optimizers import Rule
+from .passes import Passes, Tree, of_trained
+from .schedule import Batch, arrange, batch_shape, one_by_one, pipelined
+from .storage import Storage
 
 MAX_GRADIENT_NORM = 1.0
 FP16_LOSS_SCALE = 1024.0  # lifts small gradients into float16's range

@@ -11,15 +11,13 @@ import pytest
 from scipy.stats import spearmanr
 
 import meshlens
-from meshlens.roofline.calibration.refit.constants import ALL
-from meshlens.roofline.calibration.refit.evidence import Evidence
-from meshlens.roofline.calibration.refit.solver import Prior, constants, fit, fit_alike
-from meshlens.roofline.calibration.refit.stacking import stacked
-from meshlens.roofline.calibration.refit.study import Study
-from meshlens.roofline.calibration.runs.rows import PUBLISHED, read_published
-from meshlens.roofline.calibration.runs.scores import by, is_in_range, spearman, summarize
+from experiments.refit.constants import ALL
+from experiments.refit.solver import Prior, constants, fit, fit_alike, stacked
+from experiments.refit.training import Evidence, Study
+from meshlens.commands.validate.runs import PUBLISHED, read_published
+from meshlens.commands.validate.scores import by, is_in_range, spearman, summarize
 from meshlens.roofline.hardware.stack import FITTED
-from meshlens.roofline.pricing import Price
+from meshlens.roofline.pricing.step import Price
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +79,7 @@ def test_the_shipped_runs_are_predicted_with_their_source_left_out(runs):
 
 
 def test_a_refit_to_all_runs_gives_the_shipped_constants(shared):
-    from meshlens.experiments.refit import study
+    from experiments.refit.__main__ import study
 
     fitted = study(shared)
     assert_holds_up(fitted.left_out, mean_error=0.1, regret=0.03)
@@ -91,7 +89,7 @@ def test_a_refit_to_all_runs_gives_the_shipped_constants(shared):
 
 
 def test_the_manual_lists_every_fitted_constant_with_its_value():
-    manual = (Path(__file__).parents[2] / "docs" / "constants.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "internals" / "constants.md").read_text(encoding="utf-8")
     listed = dict(re.findall(r"(?m)^\| `([\w.-]+)` \| ([\d.e-]+) \|.*\| [+-][\d.]+ \|$", manual))
     shipped = {".".join(each.key): reduce(getitem, each.key, FITTED) for each in ALL}
     assert {key: float(value) for key, value in listed.items()} == pytest.approx(shipped, rel=0.01)

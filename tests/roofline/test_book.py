@@ -2,8 +2,8 @@
 
 import pytest
 
-from meshlens.roofline.book import formulas as book
-from meshlens.roofline.book import torus
+from meshlens.commands.book import formulas as book
+from meshlens.commands.book import torus
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.workload.models.load import load_model
 

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
-from meshlens.roofline.formulas import grid_ledger
+from meshlens.roofline.formulas.step import grid_ledger
 from meshlens.roofline.hardware.cluster import PRESETS, load_cluster
 from meshlens.roofline.hardware.stack import STACKS, load_stack
-from meshlens.roofline.pricing import Price
 from meshlens.roofline.pricing.confidence import TOO_CLOSE
-from meshlens.roofline.search import Space, search
-from meshlens.roofline.search import found as answers
-from meshlens.roofline.search.pruning import blocks, branches
+from meshlens.roofline.pricing.step import Price
+from meshlens.roofline.search import Space, branches, search
+from meshlens.roofline.search import branches as blocks
+from meshlens.roofline.search import exact as answers
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import AXES, CHOICES, Layout
 from meshlens.roofline.workload.models import load_model

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import PRESETS, load_cluster
-from meshlens.roofline.io.files import check_writable, write_atomically
+from meshlens.roofline.io import check_writable, write_atomically
 from meshlens.roofline.units import parse_count, parse_number, show_bytes, show_seconds
 
 OWN = """

@@ -9,14 +9,14 @@ import pytest
 import meshlens
 from benchmarks.random_jobs import random_cases
 from meshlens.roofline.errors import InputError
-from meshlens.roofline.formulas import formula_ledger, grid_ledger
+from meshlens.roofline.formulas.step import formula_ledger, grid_ledger
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.hardware.stack import STACKS, load_stack
-from meshlens.roofline.pricing import Price
+from meshlens.roofline.pricing.step import Price
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import KEYS, Layout
-from meshlens.roofline.workload.lora import parse_targets
 from meshlens.roofline.workload.models import load_model
+from meshlens.roofline.workload.parameters import parse_targets
 
 LLAMA = Job(load_model("llama3-8b"), batch=8, seq_len=4096)
 PARAMS, TABLE, NORMS = 8_030_261_248, 128_256 * 4096, 65 * 4096

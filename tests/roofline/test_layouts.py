@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import meshlens
 from meshlens.roofline.errors import InputError
-from meshlens.roofline.groups import Listed
 from meshlens.roofline.hardware.cluster import load_cluster
-from meshlens.roofline.pricing.network import gpus_per_domain
+from meshlens.roofline.ledger import Listed
+from meshlens.roofline.pricing.communication import gpus_per_domain
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import AXES, CHOICES, Layout
 from meshlens.roofline.workload.models import load_model

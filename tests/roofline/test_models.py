@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.workload.models import PRESETS, load_model
-from meshlens.roofline.workload.models.huggingface import FAMILIES, from_config
+from meshlens.roofline.workload.models.dimensions import MLP_KINDS, read_pattern, write_pattern
+from meshlens.roofline.workload.models.hf_families import FAMILIES, from_config
 from meshlens.roofline.workload.models.layers import Reach
 from meshlens.roofline.workload.models.load import build_model
-from meshlens.roofline.workload.models.patterns import MLP_KINDS, read_pattern, write_pattern
 
 TINY = {"hidden_size": 64, "num_hidden_layers": 6, "num_attention_heads": 4, "intermediate_size": 96, "vocab_size": 100}
 

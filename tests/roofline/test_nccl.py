@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshlens.roofline.calibration.measured.nccl import load_tests, parse_tests
+from meshlens.commands.calibrate.nccl import load_tests, parse_tests
 from meshlens.roofline.errors import InputError
 from tests.roofline.nccl_logs import H100, log, ring_times
 

@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshlens.roofline.groups import Strided
 from meshlens.roofline.hardware.cluster import load_cluster
-from meshlens.roofline.ledger import Collective
-from meshlens.roofline.pricing.network import Network
+from meshlens.roofline.ledger import Collective, Strided
+from meshlens.roofline.pricing.communication import Network
 
 ARRAY = 2 * 1024 * 16384
 KINDS = ["all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute"]

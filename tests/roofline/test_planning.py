@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from meshlens.commands.plan.failures import Recovery, Reliability
+from meshlens.commands.plan.request import stand_in
 from meshlens.roofline.hardware.cluster import load_cluster
-from meshlens.roofline.planning import Reliability
-from meshlens.roofline.planning.failures import Recovery
-from meshlens.roofline.planning.stand_in import stand_in
 from meshlens.roofline.workload.models import load_model
 
 

@@ -5,12 +5,11 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from meshlens.roofline.formulas import formula_ledger
-from meshlens.roofline.groups import Strided
+from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.hardware.stack import STACKS, load_stack
-from meshlens.roofline.ledger import Collective, Kernel, Ledger, Pipeline, Unknown
-from meshlens.roofline.pricing import Price
+from meshlens.roofline.ledger import Collective, Kernel, Ledger, Pipeline, Strided, Unknown
+from meshlens.roofline.pricing.step import Price
 from meshlens.roofline.report import build_report
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import CHOICES, Layout

@@ -2,15 +2,13 @@ import itertools
 
 import pytest
 
-from meshlens.released import searches as released
 from meshlens.roofline.errors import InputError
-from meshlens.roofline.formulas import formula_ledger
+from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.hardware.cluster import load_cluster
-from meshlens.roofline.hardware.stack import load_stack
 from meshlens.roofline.report import build_report
 from meshlens.roofline.search import Abilities, Space, complete, fewest_gpus, search
 from meshlens.roofline.workload.job import Job
-from meshlens.roofline.workload.layout import AXES, Layout
+from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import load_model
 from meshlens.roofline.workload.rules import Rule, valid
 
@@ -91,18 +89,6 @@ def test_the_loss_is_chunked_only_where_the_logits_do_not_fit():
 def test_a_space_reads_back_from_its_text():
     space = Space.parse("tp<=8,remat=full|qkv+attn,sp=true,order=dp+pp,schedule!=dualpipe")
     assert Space.parse(space.text) == space
-
-
-def test_the_released_pieces_still_find_the_best_of_each_mesh():
-    job, space = Job(load_model("llama3-8b"), 16, 4096), Space.parse("cp=1")
-    ranking = released.Ranking(job, H100, load_stack("jax"), False, 0.0)
-    layouts = released.Enumeration(job, space, {"order": AXES, "tp_overlap": False})
-    released.descend(ranking, layouts, layouts.crossed(layouts.meshes(H100, 8), "etp", "ep", "microbatch"))
-    found = search(job, H100, 8, space=space.pinned({"loss_chunks": 1}))
-    assert isinstance(found, released.Found)
-    assert ranking.searched == found.searched
-    assert [each.step_time_s for each in ranking.best()] == pytest.approx([each.step_time_s for each in found.best])
-    assert ranking.frontier()[0].step_time_s == pytest.approx(found.winner.step_time_s)
 
 
 def test_small_dense_models_shard_their_data_and_nothing_else():

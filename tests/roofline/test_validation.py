@@ -6,7 +6,7 @@ import io
 import pytest
 
 import meshlens
-from meshlens.experiments import cli
+from meshlens import cli
 from meshlens.roofline.errors import InputError
 
 HEADER = ["id", "gpu", "gpus", "layers", "d_model", "d_ff", "heads", "vocab", "seq_len", "global_batch_seqs", "fsdp"]

@@ -15,9 +15,9 @@ from flax import nnx
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import sharding
+import meshlens
 from meshlens.roofline.errors import InputError
-from meshlens.sharding.compiler import compile_step
+from meshlens.sharding.compiler.compiling import compile_step
 
 pytestmark = pytest.mark.compiler
 ROOT = Path(__file__).parents[2]
@@ -39,7 +39,7 @@ def test_every_kind_of_mesh_counts_one_gpus_share(axis_type, concrete, manual):
     mesh = jax.make_mesh((4,), ("rows",), axis_types=(axis_type,)) if concrete else four(axis_type)
     args = [jnp.ones(x.shape, device=x.sharding) if concrete else x for x in operands(mesh)]
     fn = jax.shard_map(jnp.matmul, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows")) if manual else jnp.matmul
-    report = sharding.analyze(fn, *args).to_dict()
+    report = meshlens.analyze(fn, *args).to_dict()
     assert report["flops"]["matmul"] == 67_108_864 and report["mesh"] == {"rows": 4}
     assert report["collectives"] == report["findings"] == []
 
@@ -54,8 +54,8 @@ def test_a_mesh_that_only_the_function_or_the_sweep_names(how):
     }[how]
     args = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands(mesh)]
     reports = [
-        *sharding.sweep(lambda _: (fn, args), mesh),
-        *([] if how == "in_shardings" else [sharding.analyze(fn, *args)]),
+        *meshlens.sweep_program(lambda _: (fn, args), mesh),
+        *([] if how == "in_shardings" else [meshlens.analyze(fn, *args)]),
     ]
     assert {(report.ledger.flops("matmul"), report.gpus) for report in reports} == {(67_108_864, 4)}
 
@@ -67,13 +67,13 @@ def test_a_plain_nnx_step_keeps_its_backward_pass():
         return x.sum()
 
     model = nnx.Linear(512, 256, use_bias=False, rngs=nnx.Rngs(0))
-    assert sharding.analyze(step, model, operands(four())[0]).ledger.flops("matmul") == 2 * 67_108_864
+    assert meshlens.analyze(step, model, operands(four())[0]).ledger.flops("matmul") == 2 * 67_108_864
 
 
 def test_keywords_bound_to_a_jitted_function_leave_its_donation():
     add = jax.jit(lambda a, b, times: a + b * times, donate_argnums=0, static_argnames="times")
     square = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
-    assert sharding.analyze(functools.partial(add, times=2), square, square).memory_bytes == 8 * 2**20
+    assert meshlens.analyze(functools.partial(add, times=2), square, square).memory_bytes == 8 * 2**20
 
 
 def test_a_pallas_kernels_declared_cost_is_taken():
@@ -84,20 +84,20 @@ def test_a_pallas_kernels_declared_cost_is_taken():
 
     square = jax.ShapeDtypeStruct((128, 128), jnp.float32)
     cost = pallas.CostEstimate(flops=10**12, transcendentals=0, bytes_accessed=10**9)
-    ledger = sharding.analyze(pallas.pallas_call(double, out_shape=square, cost_estimate=cost), square).ledger
+    ledger = meshlens.analyze(pallas.pallas_call(double, out_shape=square, cost_estimate=cost), square).ledger
     assert (ledger.flops("other"), ledger.hbm_bytes, ledger.unknown) == (10**12, 10**9, ())
 
 
 def test_a_program_that_does_nothing_on_several_nodes():
     mesh = AbstractMesh((4, 8), ("rows", "columns"), axis_types=(AxisType.Auto,) * 2)
-    assert sharding.analyze(jax.jit(lambda x: x, donate_argnums=0), operands(mesh)[0]).to_dict()["findings"] == []
+    assert meshlens.analyze(jax.jit(lambda x: x, donate_argnums=0), operands(mesh)[0]).to_dict()["findings"] == []
 
 
 def test_a_jitted_functions_shardings_and_static_arguments_are_honoured():
     mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Auto,))
     rows, whole = NamedSharding(mesh, P("rows")), NamedSharding(mesh, P())
     fn = jax.jit(lambda x, how: getattr(jnp, how)(x["a"]), static_argnums=1, in_shardings=rows, out_shardings=whole)
-    (gather,) = sharding.analyze(fn, {"a": np.ones((64, 8), np.float32)}, "sin").ledger.collectives
+    (gather,) = meshlens.analyze(fn, {"a": np.ones((64, 8), np.float32)}, "sin").ledger.collectives
     assert (gather.kind, gather.bytes, gather.axes) == ("all-gather", 2048, ("rows",))
 
 
@@ -106,13 +106,13 @@ def test_sharded_arguments_mix_with_plain_arrays_and_scalars():
         return x @ w * scale + jax.random.normal(key)
 
     committed = jax.device_put(jnp.ones((512, 256)), jax.devices()[0])
-    report = sharding.analyze(fn, operands(four())[0], committed, 0.5, jax.random.key(0))
+    report = meshlens.analyze(fn, operands(four())[0], committed, 0.5, jax.random.key(0))
     assert report.ledger.flops("matmul") == 67_108_864
 
 
 def test_a_flax_module_under_nnx_jit():
     layer = nnx.Linear(512, 256, rngs=nnx.Rngs(0))
-    report = sharding.analyze(nnx.jit(lambda layer, x: layer(x)), layer, operands(four())[0])
+    report = meshlens.analyze(nnx.jit(lambda layer, x: layer(x)), layer, operands(four())[0])
     assert report.ledger.flops("matmul") == 67_108_864
 
 
@@ -121,13 +121,13 @@ def test_a_debug_print_does_not_stop_the_analysis():
         jax.debug.print("{}", x[0, 0])
         return x @ w
 
-    report = sharding.analyze(fn, *operands(four()))
+    report = meshlens.analyze(fn, *operands(four()))
     assert report.ledger.flops("matmul") == 67_108_864 and "calls back into Python" in report.notes[0]
 
 
 def test_donation_is_honoured():
     x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
-    peaks = [sharding.analyze(fn, x, x).memory_bytes for fn in (jax.jit(jnp.add, donate_argnums=0), jnp.add)]
+    peaks = [meshlens.analyze(fn, x, x).memory_bytes for fn in (jax.jit(jnp.add, donate_argnums=0), jnp.add)]
     assert peaks == [8 * 2**20, 12 * 2**20]
 
 
@@ -139,7 +139,7 @@ def test_a_script_with_one_device_and_no_guard_is_left_as_it_was(tmp_path):
         "before = state()\n"
         "mesh = AbstractMesh((512,), ('x',), axis_types=(AxisType.Auto,))\n"
         "x = jax.ShapeDtypeStruct((1024, 8), 'float32', sharding=NamedSharding(mesh, PartitionSpec('x')))\n"
-        "report = sharding.analyze(lambda x: x.sum(0), x)\n"
+        "report = meshlens.analyze(lambda x: x.sum(0), x)\n"
         "print(len(before[0]), report.gpus, report.ledger.collectives[0].kind, state() == before)\n"
     )
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(ROOT)}
@@ -156,11 +156,11 @@ def test_a_dump_gives_the_functions_report_without_jax(tmp_path):
     path = tmp_path / "step.hlo.gz"
     path.write_bytes(gzip.compress(compile_step(fn, operands(four())).text.encode()))
     code = (
-        "import json, sys, sharding\n"
-        "print(json.dumps([sharding.analyze_file(sys.argv[1], mesh='rows=4').to_dict(), 'jax' in sys.modules]))"
+        "import json, sys, meshlens\n"
+        "print(json.dumps([meshlens.analyze_file(sys.argv[1], mesh='rows=4').to_dict(), 'jax' in sys.modules]))"
     )
     report, imported = json.loads(subprocess.check_output([sys.executable, "-c", code, path], cwd=ROOT))
-    direct = sharding.analyze(fn, *operands(four())).to_dict()
+    direct = meshlens.analyze(fn, *operands(four())).to_dict()
     assert not imported and report["source"] == "file"
     assert all(report[key] == direct[key] for key in ("flops", "collectives", "memory_bytes", "step_time_s"))
 
@@ -173,21 +173,21 @@ def test_declared_counts_reach_a_function_and_its_dump(tmp_path):
     args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((8, 64), (64, 64))]
     (path := tmp_path / "decode.hlo").write_text(compile_step(decode, args).text)
     counts = {"decode": 50}
-    for report in sharding.analyze(decode, *args, loop_counts=counts), sharding.analyze_file(path, loop_counts=counts):
+    for report in meshlens.analyze(decode, *args, loop_counts=counts), meshlens.analyze_file(path, loop_counts=counts):
         assert (report.flops["matmul"], report.unknown) == (50 * 2 * 8 * 64 * 64, ())
 
 
 def test_a_dump_is_priced_on_the_hardware_that_it_names(tmp_path):
     text = compile_step(jnp.matmul, operands(four())).text
     (named := tmp_path / "module_0001.jit_f.sm_8.0_gpu_after_optimizations.txt").write_text(text)
-    report = sharding.analyze_file(named)
+    report = meshlens.analyze_file(named)
     assert report.cluster.name == "a100-80" and "compiled for sm_80, so it is priced on a100-80" in report.notes[0]
-    assert sharding.analyze_file(named, cluster="b200").cluster.name == "b200"
-    assert sharding.analyze_file(named.rename(tmp_path / "plain.hlo")).cluster.name == "h100"
+    assert meshlens.analyze_file(named, cluster="b200").cluster.name == "b200"
+    assert meshlens.analyze_file(named.rename(tmp_path / "plain.hlo")).cluster.name == "h100"
 
 
 def test_a_tpu_dump_that_names_no_chip_is_priced_on_a_tpu(shared):
-    report = sharding.analyze_file(shared / "hlo" / "tpu_x8_fsdp_train_sparsecore.after.hlo")
+    report = meshlens.analyze_file(shared / "hlo" / "tpu_x8_fsdp_train_sparsecore.after.hlo")
     assert report.cluster.name == "tpu-v5p" and any("does not say which TPU" in note for note in report.notes)
 
 
@@ -198,7 +198,7 @@ def product_on(mesh):
 
 
 def test_a_sweep_ranks_meshes_and_lists_those_that_fail():
-    found = sharding.sweep(product_on, gpus=6, axes=("data", "model"))
+    found = meshlens.sweep_program(product_on, gpus=6, axes=("data", "model"))
     assert [report.ledger.mesh for report in found] == [{"data": 6, "model": 1}, {"data": 3, "model": 2}]
     assert set(found.failures) == {"data=2,model=3", "data=1,model=6"}
     assert "data=6,model=1" in repr(found) and "data=2,model=3 failed" in repr(found)
@@ -219,7 +219,7 @@ def test_a_sweep_ranks_meshes_and_lists_those_that_fail():
 )
 def test_a_bad_sweep_gets_one_message(settings, message):
     with pytest.raises(InputError, match=message):
-        sharding.sweep(product_on, **settings)
+        meshlens.sweep_program(product_on, **settings)
 
 
 @pytest.mark.parametrize(("name", "healthy", "reports"), [("plain_jax", 1, 1), ("flax_linen", 1, 2), ("convnet", 2, 2)])
@@ -230,7 +230,7 @@ def test_the_examples_run(name, healthy, reports, capsys):
 
 
 def test_a_cumulative_sum_is_linear_and_bound_by_memory():
-    report = sharding.analyze(lambda x: jnp.cumsum(x, 1), jax.ShapeDtypeStruct((8192, 8192), jnp.float32), ideal=True)
+    report = meshlens.analyze(lambda x: jnp.cumsum(x, 1), jax.ShapeDtypeStruct((8192, 8192), jnp.float32), ideal=True)
     assert report.step_time_s == pytest.approx(2 * 4 * 8192**2 / 3352e9)
 
 
@@ -240,5 +240,5 @@ def test_a_cumulative_sum_is_linear_and_bound_by_memory():
 )
 def test_wide_matmuls_run_at_their_own_rates(dtype, precision, rate):
     x = jax.ShapeDtypeStruct((8192, 8192), dtype)
-    report = sharding.analyze(lambda a, b: jnp.matmul(a, b, precision=precision), x, x, ideal=True)
+    report = meshlens.analyze(lambda a, b: jnp.matmul(a, b, precision=precision), x, x, ideal=True)
     assert report.step_time_s == pytest.approx(2 * 8192**3 / rate)

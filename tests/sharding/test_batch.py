@@ -12,16 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshlens.roofline.errors import InputError
-from meshlens.roofline.formulas import formula_ledger
-from meshlens.roofline.groups import Listed, Strided
-from meshlens.roofline.ledger import Collective, Kernel, Ledger, Replicated, Suspect
+from meshlens.roofline.formulas.step import formula_ledger
+from meshlens.roofline.ledger import Collective, Kernel, Ledger, Listed, Replicated, Strided, Suspect
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import Model
-from meshlens.sharding.compiler import batch
+from meshlens.sharding.compiler import batch, cache
+from meshlens.sharding.compiler import tasks as local
 from meshlens.sharding.compiler.batch import cache_key, compile_layouts, layout_hlo
-from meshlens.sharding.compiler.tasks import cache, local
-from meshlens.sharding.compiler.tasks.cache import Cache
+from meshlens.sharding.compiler.cache import Cache
 from meshlens.sharding.compiler.workers import POOL
 from meshlens.sharding.compiler.xla_cost import compare_with_xla
 

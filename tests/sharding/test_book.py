@@ -1,7 +1,8 @@
 import pytest
 
+from meshlens.commands.book.comparison import compare_with_book
+from meshlens.commands.book.result import MLP
 from meshlens.roofline.workload.models import Model
-from meshlens.sharding.book import MLP, compare_with_book
 
 pytestmark = pytest.mark.compiler
 

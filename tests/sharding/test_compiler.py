@@ -11,12 +11,13 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import sharding
+import meshlens
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import load_cluster
-from meshlens.sharding.compiler import CompileError, compile_step
-from meshlens.sharding.compiler.lowering import lower, private
-from meshlens.sharding.compiler.routes import cuda, host, xla
+from meshlens.sharding.compiler import cuda, host, private, xla
+from meshlens.sharding.compiler.compiling import compile_step
+from meshlens.sharding.compiler.lowering import lower
+from meshlens.sharding.compiler.program import CompileError
 from meshlens.sharding.hlo import parse_module, read_module
 
 pytestmark = pytest.mark.compiler
@@ -115,7 +116,7 @@ def test_a_chip_that_the_cuda_route_cannot_compile_for():
 @pytest.mark.parametrize("cluster", ["a100-80", "rtx4090", "h100", "b200"])
 def test_the_gpu_compiler_agrees_with_the_host_route(cluster):
     args = abstract(8, 2)
-    real, modelled = (sharding.analyze(step, *args, cluster=cluster, compiler=name).ledger for name in ("cuda", "host"))
+    real, modelled = (meshlens.analyze(step, *args, cluster=cluster, compiler=name).ledger for name in ("cuda", "host"))
     assert real.source == "cuda" and real.scheduled and any(each.region for each in real.collectives)
     assert real.flops("matmul") == modelled.flops("matmul") == 4 * 6 * 8192 * 1024 * 1024 / 16
     assert real.sent_bytes() == pytest.approx(modelled.sent_bytes(), rel=0.05)
@@ -125,7 +126,7 @@ def test_the_gpu_compiler_agrees_with_the_host_route(cluster):
 @needs_cuda
 def test_a_kernel_whose_library_is_missing_is_unknown_to_the_gpu_compiler():
     x = jax.ShapeDtypeStruct((128, 64), jnp.bfloat16)
-    (unknown,) = sharding.analyze(jax.ffi.ffi_call("my_kernel", x), x, compiler="cuda").ledger.unknown
+    (unknown,) = meshlens.analyze(jax.ffi.ffi_call("my_kernel", x), x, compiler="cuda").ledger.unknown
     assert unknown.name == "my_kernel"
 
 

@@ -12,7 +12,7 @@ from benchmarks.host_vs_cuda import compiled_report, gaps
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import load_model
-from meshlens.sharding.compiler import compile_step
+from meshlens.sharding.compiler.compiling import compile_step
 from meshlens.sharding.hlo import parse_module, read_module
 from tests.sharding.hlo.programs import array, mesh_of, on
 

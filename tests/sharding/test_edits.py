@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from meshlens.sharding.capture.analysis import analyze, analyze_file
-from meshlens.sharding.compiler import compile_step
+from meshlens.commands.analyze import analyze, analyze_file
+from meshlens.sharding.compiler.compiling import compile_step
 from tests.sharding.hlo.programs import array, mesh_of, on
 
 pytestmark = pytest.mark.compiler

@@ -12,16 +12,15 @@ from jax.lax import with_sharding_constraint as constrain
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import sharding
-from meshlens.roofline.findings import with_findings
-from meshlens.roofline.findings.network import regrouped
-from meshlens.roofline.formulas import formula_ledger
-from meshlens.roofline.groups import Listed, Strided
+import meshlens
+from meshlens.roofline.findings.checks import regrouped, with_findings
+from meshlens.roofline.formulas.step import formula_ledger
+from meshlens.roofline.ledger import Listed, Strided
 from meshlens.roofline.report import build_report
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models.load import load_model
-from meshlens.sharding.compiler import compile_step
+from meshlens.sharding.compiler.compiling import compile_step
 
 pytestmark = pytest.mark.compiler
 
@@ -51,7 +50,7 @@ def traffic(report):
 
 def test_a_split_contraction_is_one_reduce_scatter():
     array = on(x=4)
-    report = sharding.analyze(
+    report = meshlens.analyze(
         lambda a, b: constrain(a @ b, P("x")), array((1024, 512), None, "x"), array((512, 256), "x")
     )
     assert traffic(report) == [("reduce-scatter", 2**20, 1)]
@@ -64,14 +63,14 @@ def test_an_fft_of_split_rows_gathers_them_where_the_compiler_cannot_split_it():
         return constrain(jnp.fft.fft(x), P("x"))
 
     rows = on(x=4)((1024, 256), "x", dtype=jnp.complex64)
-    report = sharding.analyze(transform, rows)
+    report = meshlens.analyze(transform, rows)
     if " all-gather(" in compile_step(transform, [rows]).text:
         finding = only(report, "gather-then-slice", transform, "fft")
         assert traffic(report) == [("all-gather", 2 * 2**20, 1)]
         assert finding.axes == ("x",) and "fft" in finding.message and finding.cost_s > 0
     else:
         assert not report.findings and not traffic(report)
-    assert not sharding.analyze(jax.shard_map(jnp.fft.fft, in_specs=P("x"), out_specs=P("x")), rows).findings
+    assert not meshlens.analyze(jax.shard_map(jnp.fft.fft, in_specs=P("x"), out_specs=P("x")), rows).findings
 
 
 def test_a_scan_over_sharded_layers_gathers_them_all_to_use_one():
@@ -79,9 +78,9 @@ def test_a_scan_over_sharded_layers_gathers_them_all_to_use_one():
         return jax.lax.scan(lambda x, w: (constrain(x @ w, P("x")), None), x, weights)[0]
 
     array = on(x=4)
-    report = sharding.analyze(layers, array((4096, 1024), "x"), array((8, 1024, 1024), "x"))
+    report = meshlens.analyze(layers, array((4096, 1024), "x"), array((8, 1024, 1024), "x"))
     assert "f32[8,1024,1024]" in only(report, "gather-then-slice", layers, "scan").message
-    assert not sharding.analyze(layers, array((4096, 1024), "x"), array((8, 1024, 1024), None, "x")).findings
+    assert not meshlens.analyze(layers, array((4096, 1024), "x"), array((8, 1024, 1024), None, "x")).findings
 
 
 def reshard(x):
@@ -89,14 +88,14 @@ def reshard(x):
 
 
 def test_involuntary_rematerialization_has_the_users_line():
-    report = sharding.analyze(reshard, on(x=4, y=2)((16, 16, 16), "y", None, "x"))
+    report = meshlens.analyze(reshard, on(x=4, y=2)((16, 16, 16), "y", None, "x"))
     finding = only(report, "involuntary-rematerialization", reshard, "constrain")
     assert finding.axes == ("x", "y") and "f32[16,16,16]" in finding.message and finding.cost_s > 0
 
 
 def test_a_dump_has_no_warning_but_shows_the_same_gather(tmp_path):
     (tmp_path / "module.hlo").write_text(compile_step(reshard, [on(x=4, y=2)((16, 16, 16), "y", None, "x")]).text)
-    report = sharding.analyze_file(tmp_path / "module.hlo", mesh="x=4,y=2")
+    report = meshlens.analyze_file(tmp_path / "module.hlo", mesh="x=4,y=2")
     assert only(report, "gather-then-slice", reshard, "constrain").axes == ("x", "y")
 
 
@@ -110,7 +109,7 @@ def accumulate(w, xs):
 
 def test_a_gradient_reduced_for_every_microbatch():
     array = on(data=4)
-    report = sharding.analyze(accumulate, array((256, 256)), array((8, 64, 256), None, "data"))
+    report = meshlens.analyze(accumulate, array((256, 256)), array((8, 64, 256), None, "data"))
     assert traffic(report) == [("all-reduce", 262_144, 8)]
     finding = only(report, "reduction-in-loop", gradient, "tanh")
     assert "2.1 MB" in finding.message and "262 kB" in finding.message and finding.axes == ("data",)
@@ -119,7 +118,7 @@ def test_a_gradient_reduced_for_every_microbatch():
     def once(w, xs):
         return jax.vmap(accumulate, (None, 1), spmd_axis_name="data")(w, xs).sum(0)
 
-    mended = sharding.analyze(once, array((256, 256)), array((8, 4, 16, 256), None, "data"))
+    mended = meshlens.analyze(once, array((256, 256)), array((8, 4, 16, 256), None, "data"))
     assert traffic(mended) == [("all-reduce", 262_144, 1)] and not mended.findings
 
 
@@ -131,7 +130,7 @@ def test_the_reduction_is_found_inside_a_scan_over_layers():
         return jax.lax.scan(lambda g, x: (g + jax.grad(loss)(weights, x) / 4, None), jnp.zeros_like(weights), xs)[0]
 
     array = on(data=4)
-    report = sharding.analyze(step, array((3, 2048, 2048)), array((4, 64, 2048), None, "data"))
+    report = meshlens.analyze(step, array((3, 2048, 2048)), array((4, 64, 2048), None, "data"))
     assert "loop's 4 iterations" in only(report, "reduction-in-loop", loss, "tanh").message
 
 
@@ -140,12 +139,12 @@ def test_a_reduction_that_the_next_iteration_needs_stays():
         return jax.lax.scan(lambda w, x: (w - gradient(w, x), None), w, xs)[0]
 
     array = on(data=4)
-    report = sharding.analyze(descend, array((256, 256)), array((8, 64, 256), None, "data"))
+    report = meshlens.analyze(descend, array((256, 256)), array((8, 64, 256), None, "data"))
     assert traffic(report) == [("all-reduce", 262_144, 8)] and not report.findings
 
 
 def test_a_reshape_across_half_an_axis():
-    report = sharding.analyze(lambda x: constrain(x.reshape(2, 4, 2048), P(None, "x")), on(x=4)((8, 2048), "x"))
+    report = meshlens.analyze(lambda x: constrain(x.reshape(2, 4, 2048), P(None, "x")), on(x=4)((8, 2048), "x"))
     found = {each.kind: (each.groups.size, each.bytes, each.axes) for each in report.ledger.collectives}
     assert found == {"all-to-all": (2, 16_384, ("x",)), "collective-permute": (2, 16_384, ("x",))}
     assert not report.findings
@@ -154,7 +153,7 @@ def test_a_reshape_across_half_an_axis():
 def test_a_vmapped_shuffle_needs_no_collective():
     array = on(x=8)
     shuffle = jax.vmap(lambda rows, order: rows[order])
-    report = sharding.analyze(shuffle, array((24, 4096, 16), "x"), array((24, 4096), "x", dtype=jnp.int32))
+    report = meshlens.analyze(shuffle, array((24, 4096, 16), "x"), array((24, 4096), "x", dtype=jnp.int32))
     assert not traffic(report) and not report.findings
 
 
@@ -165,10 +164,10 @@ def project(x, w):
 def test_large_replicated_weights():
     array = on(data=8)
     batch = array((65536, 32768), "data", dtype=jnp.bfloat16)
-    report = sharding.analyze(project, batch, array((32768, 32768), dtype=jnp.bfloat16))
+    report = meshlens.analyze(project, batch, array((32768, 32768), dtype=jnp.bfloat16))
     finding = only(report, "replicated-weights", project, "@")
     assert finding.axes == ("data",) and "2.15 GB (w)" in finding.message and "1.88 GB" in finding.message
-    assert not sharding.analyze(project, batch, array((32768, 1024), dtype=jnp.bfloat16)).findings
+    assert not meshlens.analyze(project, batch, array((32768, 1024), dtype=jnp.bfloat16)).findings
 
 
 def test_the_input_of_tensor_parallel_layers_is_no_weight_but_a_table_is():
@@ -183,18 +182,18 @@ def test_the_input_of_tensor_parallel_layers_is_no_weight_but_a_table_is():
         array((65536, 8192)),
         [array((2, 8192, 8192), None, None, "model"), array((2, 8192, 8192), None, "model")],
     )
-    assert not sharding.analyze(layers, large, *weights).findings
-    report = sharding.analyze(embedded, large, array((4096,), dtype=jnp.int32), *weights)
+    assert not meshlens.analyze(layers, large, *weights).findings
+    report = meshlens.analyze(embedded, large, array((4096,), dtype=jnp.int32), *weights)
     assert "(table)" in only(report, "replicated-weights", embedded, "table[tokens]").message
 
 
 def test_repeated_compute_names_the_idle_axis():
     array = on(data=4, model=2)
-    report = sharding.analyze(project, array((16384, 4096), "data"), array((4096, 4096)))
+    report = meshlens.analyze(project, array((16384, 4096), "data"), array((4096, 4096)))
     finding = only(report, "repeated-compute", project, "@")
     assert finding.axes == ("model",)
     assert finding.cost_s == pytest.approx(report.step_time_s / 2, rel=0.05)
-    assert not sharding.analyze(project, array((16384, 4096), "data"), array((4096, 4096), None, "model")).findings
+    assert not meshlens.analyze(project, array((16384, 4096), "data"), array((4096, 4096), None, "model")).findings
 
 
 def mlp(x, up, down):
@@ -207,19 +206,19 @@ def mlp_arguments(array):
 
 
 def test_an_axis_that_crosses_nodes_for_nothing():
-    outer, inner = (sharding.analyze(mlp, *mlp_arguments(a)) for a in (on(model=8, data=8), on(data=8, model=8)))
+    outer, inner = (meshlens.analyze(mlp, *mlp_arguments(a)) for a in (on(model=8, data=8), on(data=8, model=8)))
     finding = only(outer, "axis-order", mlp, "relu")
     assert finding.axes == ("model",) and "(data, model)" in finding.message
     assert finding.cost_s == pytest.approx(outer.step_time_s - inner.step_time_s)
     assert not inner.findings
-    assert not sharding.analyze(mlp, *mlp_arguments(on(model=8, data=8)), cluster="gb200").findings
+    assert not meshlens.analyze(mlp, *mlp_arguments(on(model=8, data=8)), cluster="gb200").findings
 
 
 def test_many_small_collectives():
     def normalize(x):
         return jax.lax.fori_loop(0, 200, lambda _, x: x / jnp.sum(x, axis=0), x)
 
-    finding = only(sharding.analyze(normalize, on(x=8)((64, 128), "x")), "latency-bound", normalize, "fori_loop")
+    finding = only(meshlens.analyze(normalize, on(x=8)((64, 128), "x")), "latency-bound", normalize, "fori_loop")
     assert finding.message.startswith("200 collectives") and "512 B" in finding.message
 
 
@@ -228,10 +227,10 @@ def test_f32_traffic_in_a_bf16_program():
         return constrain(jnp.dot(jax.nn.relu(x @ up), down, preferred_element_type=jnp.float32), P("data"))
 
     arguments = mlp_arguments(on(data=1, model=8))
-    report = sharding.analyze(wide, *arguments)
+    report = meshlens.analyze(wide, *arguments)
     finding = only(report, "f32-traffic", wide, "preferred")
     assert finding.cost_s == pytest.approx(report.price.collective_s[0] / 2, rel=0.1)
-    assert not sharding.analyze(mlp, *(each.update(dtype=jnp.float32) for each in arguments)).findings
+    assert not meshlens.analyze(mlp, *(each.update(dtype=jnp.float32) for each in arguments)).findings
 
 
 def formula_findings(model, text, batch=1024):

@@ -3,7 +3,7 @@
 import pytest
 
 from meshlens import analyze_file
-from meshlens.roofline.calibration.runs.rows import read_runs
+from meshlens.commands.validate.runs import read_runs
 from meshlens.roofline.hardware.stack import load_stack
 from meshlens.roofline.report import build_report
 from meshlens.sharding.compiler.batch import compile_layouts

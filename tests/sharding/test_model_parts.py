@@ -18,14 +18,13 @@ from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import PRESETS, Model, load_model
 from meshlens.sharding.model import Placement, count_params
-from meshlens.sharding.model.context import attend, in_order, in_ranks_order, positions
+from meshlens.sharding.model.context import attend, in_order, in_ranks_order
 from meshlens.sharding.model.decoder import window_of
-from meshlens.sharding.model.delta import delta_rule
 from meshlens.sharding.model.experts import Mixture, route
 from meshlens.sharding.model.kernels import Mask, best_keys
-from meshlens.sharding.model.matmul import matmul
-from meshlens.sharding.model.quantize import NF4, decode, encode
-from meshlens.sharding.model.weights import Maker
+from meshlens.sharding.model.linear_attention import delta_rule
+from meshlens.sharding.model.parts import NF4, Maker, decode, encode, matmul
+from meshlens.sharding.model.placement import positions
 
 TOY = Model(layers=1, d_model=8, d_ff=8, heads=4, kv_heads=2, head_dim=4, vocab=8)
 QUICK = {"xla_backend_optimization_level": 0}

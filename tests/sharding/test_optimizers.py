@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import Model, load_model
-from meshlens.roofline.workload.optimizers import OPTIMIZERS
+from meshlens.roofline.workload.parameters import OPTIMIZERS
 from meshlens.sharding.model import Decoder
 from meshlens.sharding.train.trainer import Trainer
 

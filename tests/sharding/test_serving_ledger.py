@@ -3,11 +3,13 @@
 import pytest
 
 import meshlens
-from meshlens.roofline.serving.passes import Pass, Platform, formula_ledger
+from meshlens.roofline.serving.engine import Platform
+from meshlens.roofline.serving.formulas import formula_ledger
+from meshlens.roofline.serving.passes import Pass
 from meshlens.roofline.serving.service import Service
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import load_model
-from meshlens.sharding.serve import compile_passes
+from meshlens.sharding.serve.ledger import compile_passes
 
 pytestmark = pytest.mark.compiler
 

@@ -20,7 +20,7 @@ from benchmarks.formulas_vs_compiler import (
     compiled_ledger,
     gaps_of,
 )
-from meshlens.roofline.formulas import formula_ledger
+from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.sharding.train import abstract_step
 from meshlens.sharding.train.trainer import Trainer
 
@@ -170,5 +170,5 @@ def test_any_number_of_gpus_shares_the_weights_evenly(dp, fsdp, tp, zero):
 
 
 def test_making_a_ledger_needs_no_jax():
-    check = "import sys, sharding.train; sys.exit('jax' in sys.modules)"
+    check = "import sys, meshlens.sharding.train; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

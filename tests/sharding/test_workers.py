@@ -12,8 +12,8 @@ from meshlens.roofline.units import parse_count
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import Model
-from meshlens.sharding.compiler import CompileError
-from meshlens.sharding.compiler.ledgers import layout_ledger
+from meshlens.sharding.compiler.compiling import layout_ledger
+from meshlens.sharding.compiler.program import CompileError
 from meshlens.sharding.compiler.workers import Pool
 
 ROOT = Path(__file__).parents[2]

@@ -7,13 +7,12 @@ import tomllib
 from dataclasses import fields
 from typing import Any
 
-from meshlens.roofline.errors import InputError, unknown
-from meshlens.roofline.io.files import DATA, expanded, read_text
-from meshlens.roofline.io.settings import split_settings
-from meshlens.roofline.units import parse_count, parse_switch
-from meshlens.roofline.workload.models.dimensions import NEEDED_BY
-from meshlens.roofline.workload.models.huggingface import download_config, from_config
-from meshlens.roofline.workload.models.shape import Model
+from ...errors import InputError, unknown
+from ...io import DATA, expanded, read_text, split_settings
+from ...units import parse_count, parse_switch
+from .dimensions import NEEDED_BY
+from .hf_families import download_config, from_config
+from .shape import Model
 
 PRESETS: dict[str, dict[str, Any]] = tomllib.loads((DATA / "models.toml").read_text(encoding="utf-8"))
 # Later releases of a model that kept its shape.

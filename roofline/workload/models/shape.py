@@ -5,17 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from meshlens.roofline.workload.models.dimensions import Dimensions
-from meshlens.roofline.workload.models.layers import (
-    ExpertMlp,
-    FeedForward,
-    LatentHeads,
-    LinearHeads,
-    Mixer,
-    Reach,
-)
-from meshlens.roofline.workload.models.matrix import Matrix
-from meshlens.roofline.workload.models.patterns import Order, find_order
+from .dimensions import Dimensions, Order, find_order
+from .layers import ExpertMlp, FeedForward, LatentHeads, LinearHeads, Matrix, Mixer, Reach
 
 
 class Copies(NamedTuple):

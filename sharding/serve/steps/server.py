@@ -16,16 +16,14 @@ from meshlens.roofline.serving.service import Service
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import Model
+from meshlens.roofline.workload.models.dimensions import Run, find_order
 from meshlens.roofline.workload.models.layers import LayerKind, Mixer, Reach
-from meshlens.roofline.workload.models.patterns import Run, find_order
-from meshlens.sharding.model import Placement
-from meshlens.sharding.model.decoder import stacks
-from meshlens.sharding.model.experts import Mixture
-from meshlens.sharding.serve.steps.cache import stack_shapes
-from meshlens.sharding.serve.steps.formats import DTYPES
-from meshlens.sharding.serve.steps.mixers import Cached
-from meshlens.sharding.serve.steps.mixture import mix_experts
-from meshlens.sharding.serve.steps.weights import Tree, Weights
+
+from ...model import Placement
+from ...model.decoder import stacks
+from ...model.experts import Mixture
+from .layers import Cached, mix_experts, stack_shapes
+from .weights import DTYPES, Tree, Weights
 
 Cache = list[Any]  # a stack for each kind of attention and reach
 

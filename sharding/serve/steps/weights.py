@@ -1,17 +1,91 @@
-"""The `Decoder`'s parameters as a server keeps them: laid out as in training, in their formats, and never gathered."""
+"""The decoder's parameters as a server keeps them: quantized, and dequantized inside the kernel that reads them."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from meshlens.roofline.serving.service import FORMATS, Format, Service
-from meshlens.sharding.model import Decoder, Placement
-from meshlens.sharding.model.decoder import stacks
-from meshlens.sharding.model.weights import Axes
-from meshlens.sharding.serve.steps.formats import Coded, decode, encode, fused_operand
-from meshlens.sharding.train.storage import Storage
+from meshlens.roofline.serving.service import FORMATS, SCALE_BLOCK, Format, Service
+
+from ...model.decoder import Decoder, stacks
+from ...model.parts import Axes
+from ...model.placement import Placement
+from ...train.storage import Storage
+
+# Arrays that are kept in a narrow format, and widened inside the kernel that reads them.
+
+
+DTYPES = {
+    "f32": jnp.float32,
+    "bf16": jnp.bfloat16,
+    "f16": jnp.float16,
+    "f8e4m3fn": jnp.float8_e4m3fn,
+    "s8": jnp.int8,
+    "f4e2m1fn": jnp.float4_e2m1fn,
+    "s4": jnp.int4,
+}
+CACHE_RANGE = 4.0  # the largest key or value that a cache of integers holds. An engine calibrates it for each layer
+
+
+def fused_operand() -> Any:
+    """Tells the HLO reader that the work inside is done by the matmul or attention that uses its result."""
+    return jax.named_scope("fused_operand")
+
+
+class Coded(NamedTuple):
+    """Rows of weights. A narrow row has a scale, or in 4 bits a power of two for each block."""
+
+    codes: Array
+    scales: Array | None
+
+
+def encode(rows: Array, stored: Format) -> Coded:
+    """Returns weights [..., row] in a format."""
+    dtype = DTYPES[stored.dtype]
+    if stored.bits >= 16:
+        return Coded(rows.astype(dtype), None)
+    block = math.gcd(rows.shape[-1], SCALE_BLOCK) if stored.bits == 4 else rows.shape[-1]
+    blocks = rows.reshape(*rows.shape[:-1], -1, block)
+    scales = jnp.maximum(jnp.max(jnp.abs(blocks), -1), 1e-20) / _largest(dtype)
+    if stored.bits == 4:
+        scales = jnp.exp2(jnp.ceil(jnp.log2(scales))).astype(jnp.float8_e8m0fnu)
+    return Coded(_rounded(blocks / scales.astype(jnp.float32)[..., None], dtype).reshape(rows.shape), scales)
+
+
+def decode(coded: Coded, dtype: DTypeLike) -> Array:
+    """Returns the weights that `encode` has stored, in `dtype`."""
+    values = coded.codes.astype(dtype)
+    if coded.scales is None:
+        return values
+    return (values.reshape(*coded.scales.shape, -1) * coded.scales.astype(dtype)[..., None]).reshape(values.shape)
+
+
+def to_cache(x: Array, dtype: DTypeLike) -> Array:
+    """Returns keys or values in the cache's dtype."""
+    return x if x.dtype == dtype else _rounded(x.astype(jnp.float32) / _cache_scale(dtype), dtype)
+
+
+def from_cache(stored: Array, dtype: DTypeLike) -> Array:
+    """Undoes `to_cache`."""
+    return stored if stored.dtype == dtype else stored.astype(dtype) * _cache_scale(stored.dtype)
+
+
+def _cache_scale(dtype: DTypeLike) -> float:
+    return CACHE_RANGE / _largest(dtype) if jnp.issubdtype(dtype, jnp.integer) else 1.0
+
+
+def _largest(dtype: DTypeLike) -> float:
+    return float((jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype).max)
+
+
+def _rounded(x: Array, dtype: DTypeLike) -> Array:
+    x = jnp.clip(x, -_largest(dtype), _largest(dtype))
+    return (jnp.round(x) if jnp.issubdtype(dtype, jnp.integer) else x).astype(dtype)
+
 
 Tree = dict[str, Any]  # by part of the model, then as the modules nest
 

@@ -10,12 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshlens.roofline.errors import InputError
-from meshlens.roofline.groups import Strided
-from meshlens.roofline.hardware import architectures
-from meshlens.roofline.hardware.cluster import PRESETS, build_cluster, load_cluster
-from meshlens.roofline.hardware.names import from_cloud_name, preset_named
-from meshlens.roofline.ledger import Collective, Kernel
-from meshlens.roofline.pricing.network import Network
+from meshlens.roofline.hardware import chip as architectures
+from meshlens.roofline.hardware.cluster import PRESETS, build_cluster, from_cloud_name, load_cluster, preset_named
+from meshlens.roofline.ledger import Collective, Kernel, Strided
+from meshlens.roofline.pricing.communication import Network
 
 TPUS = [name for name in PRESETS if name.startswith("tpu")]
 OWN_TORUS = """

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from meshlens.roofline.calibration.refit.chips import TABLES, fit_architecture
-from meshlens.roofline.hardware.architectures import FITTED_CHIPS
+from experiments.refit.chips import TABLES, fit_architecture
+from meshlens.roofline.hardware.chip import FITTED_CHIPS
 from meshlens.roofline.hardware.stack import FITTED
 
 

@@ -8,10 +8,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from meshlens.roofline.groups import Listed, Strided, strides
 from meshlens.roofline.hardware.cluster import build_cluster, load_cluster
-from meshlens.roofline.ledger import Collective
-from meshlens.roofline.pricing.network import Network
+from meshlens.roofline.ledger import Collective, Listed, Strided, strides
+from meshlens.roofline.pricing.communication import Network
 from tests.roofline.hardware import links
 
 KINDS = ["all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute"]

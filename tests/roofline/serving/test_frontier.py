@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import meshlens
-from meshlens.roofline.serving.frontier import confirm
-from meshlens.roofline.serving.layouts import every_layout, layout_text, stacked
-from meshlens.roofline.serving.passes.formulas import plain_ledger
+from meshlens.commands.serve.frontier import confirm
+from meshlens.roofline.serving.formulas import plain_ledger
+from meshlens.roofline.serving.passes import every_layout, layout_text, stacked
 
 LLAMA = {"model": "llama3-70b", "gpus": 8, "weight_dtype": "fp8"}
 DEEPSEEK = {"model": "deepseek-v3", "cluster": "gb200", "gpus": 72, "weight_dtype": "fp8"}

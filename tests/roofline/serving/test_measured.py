@@ -5,12 +5,10 @@ from dataclasses import replace
 import pytest
 
 import meshlens
+from experiments.refit.serving import fit_engine
+from meshlens.commands.serve.measured import mean_error, read_measurements, validate_serving
 from meshlens.roofline.errors import InputError
-from meshlens.roofline.serving.measured import mean_error, validate_serving
-from meshlens.roofline.serving.measured.fit import fit_engine
-from meshlens.roofline.serving.measured.rows import read_measurements
-from meshlens.roofline.serving.passes import Engine, Platform
-from meshlens.roofline.serving.passes.engine import FITTED
+from meshlens.roofline.serving.engine import FITTED, Engine, Platform
 
 HEADER = "id,family,gpu,gpus,model,weight_dtype,tp,ep,prompt_len,output_len,batch,ttft_s,tpot_s,notes"
 

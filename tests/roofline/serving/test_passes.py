@@ -6,11 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import meshlens
-from meshlens.roofline.formulas import formula_ledger as training_ledger
-from meshlens.roofline.serving.passes import Pass
-from meshlens.roofline.serving.passes.cache import sequence_bytes
-from meshlens.roofline.serving.passes.formulas import plain_ledger
-from meshlens.roofline.serving.passes.routing import most_touched, touched_share
+from meshlens.roofline.formulas.step import formula_ledger as training_ledger
+from meshlens.roofline.serving.formulas import plain_ledger
+from meshlens.roofline.serving.passes import Pass, most_touched, sequence_bytes, touched_share
 from meshlens.roofline.serving.service import Service
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from meshlens.sharding.compiler import compile_step
+from meshlens.sharding.compiler.compiling import compile_step
 from meshlens.sharding.hlo import parse_module, read_module
 
 ADD = """

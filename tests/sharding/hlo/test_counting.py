@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from meshlens.sharding.compiler import compile_step
+from meshlens.sharding.compiler.compiling import compile_step
 from meshlens.sharding.hlo import parse_module, read_module
 from tests.sharding.hlo.programs import array, compiled_ledger, compiled_reading, mesh_of, on
 

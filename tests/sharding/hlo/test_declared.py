@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshlens.roofline.errors import InputError
-from meshlens.sharding.hlo import Declared, KernelCost, Target, dump_target, parse_module, read_module
+from meshlens.sharding.hlo import Backend, Declared, KernelCost, dump_target, parse_module, read_module
 from tests.sharding.hlo.programs import ledger_of, module_text
 
 PLACE = 'metadata={op_name="jit(f)/jvp(sampler)/%s" source_file="/home/me/decode.py" source_line=%d}'
@@ -89,15 +89,15 @@ V5P = "version: TPU_VERSION_VIPERFISH\nchips_per_host_bounds { x: 2 y: 2 z: 1 }\
 @pytest.mark.parametrize(
     ("name", "beside", "expected"),
     [
-        ("step.hlo", {}, Target("tpu")),
-        ("module_1.f.sm_9.0a_gpu_after_optimizations.txt", {}, Target("gpu", "sm_90a")),
-        ("module_1.f.gfx942_gpu_after_optimizations.txt", {}, Target("gpu", "gfx942")),
+        ("step.hlo", {}, Backend("tpu")),
+        ("module_1.f.sm_9.0a_gpu_after_optimizations.txt", {}, Backend("gpu", "sm_90a")),
+        ("module_1.f.gfx942_gpu_after_optimizations.txt", {}, Backend("gpu", "gfx942")),
         (
             "module_1.f.sm_9.0a_gpu_after_optimizations.txt",
             {"module_1.f.gpu_target_config.pbtxt": 'device_description_str: "NVIDIA H200"'},
-            Target("gpu", "NVIDIA H200"),
+            Backend("gpu", "NVIDIA H200"),
         ),
-        ("module_1.f.txt", {"module_1.f.target_arguments.txt": V5P}, Target("tpu", "TPU v5", "4x4x8")),
+        ("module_1.f.txt", {"module_1.f.target_arguments.txt": V5P}, Backend("tpu", "TPU v5", "4x4x8")),
     ],
 )
 def test_a_dump_names_its_hardware_as_a_file_and_as_a_folder(tmp_path, name, beside, expected):

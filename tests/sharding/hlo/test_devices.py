@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshlens.roofline.errors import InputError
-from meshlens.roofline.groups import Listed, Strided
+from meshlens.roofline.ledger import Listed, Strided
 from tests.sharding.hlo.programs import ledger_of
 
 

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshlens.roofline.errors import InputError
-from meshlens.sharding.hlo import load_text, parse_module, read_module
-from meshlens.sharding.hlo.text import files, parser
+from meshlens.sharding.hlo import files, load_text, parse_module, parser, read_module
 
 TEXT = r"""HloModule jit_step, is_scheduled=true, input_output_alias={ {0}: (0, {}, may-alias) }, num_partitions=4
 
@@ -253,7 +252,7 @@ def test_a_host_dump_is_read_before_its_types_are_widened(tmp_path):
 
 
 def test_the_reader_does_not_import_jax():
-    check = "import sys, sharding.hlo; sys.exit('jax' in sys.modules)"
+    check = "import sys, meshlens.sharding.hlo; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
 
 

@@ -9,7 +9,8 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import meshlens
-from meshlens.sharding.compiler.lowering import cudnn, private
+from meshlens.sharding.compiler import kernels as cudnn
+from meshlens.sharding.compiler import private
 
 pytestmark = pytest.mark.compiler
 B, T, H, D = 8, 2048, 8, 64

@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import meshlens
-from meshlens.sharding.compiler import compile_step
+from meshlens.sharding.compiler.compiling import compile_step
 
 pytestmark = pytest.mark.compiler
 MESH = AbstractMesh((16,), ("data",), axis_types=(AxisType.Auto,))

@@ -16,8 +16,8 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import meshlens
-from meshlens.experiments import cli
-from meshlens.experiments.run import arranged
+from meshlens import cli
+from meshlens.options.flags import CommandLine
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 compiler = pytest.mark.compiler
@@ -245,7 +245,7 @@ def test_a_missing_script():
     ],
 )
 def test_our_flags_come_first(typed, meant):
-    assert arranged(typed.split()) == meant.split()
+    assert CommandLine("run", meshlens.run.options).before_script(typed.split()) == meant.split()
 
 
 def test_sampling_between_steps_is_not_taken_for_the_step(script):

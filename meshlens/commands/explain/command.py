@@ -1,0 +1,125 @@
+"""Shows every collective, the costliest kernels and the findings of one layout, or of your own HLO dump.
+
+PATH is an HLO text file, gzipped or not, or a folder that XLA dumped to.
+
+Examples:
+  meshlens explain --model=llama3-70b --layout=fsdp=32,tp=8
+  meshlens explain --model=llama3-405b --seq_len=8192 --layout=fsdp=128,tp=8,pp=16
+  meshlens explain /tmp/xla_dump --mesh=data=8,model=4 --cluster=a100-80
+"""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from meshlens.candidates import Candidate
+from meshlens.commands.sweep.ranking import Sweep
+from meshlens.options.call import TraceOptions, command
+from meshlens.options.compiling import COMPILING, DECLARED, CompileOptions, DeclaredOptions, compile_option
+from meshlens.options.declaration import argument, option, output, parse_count_or_all, switch
+from meshlens.options.hardware import RUNS_ON, gpus_option
+from meshlens.options.job import TRAINED, model_of
+from meshlens.options.trainer import LAUNCHED, TrainerOptions
+from meshlens.render.files import save
+from meshlens.render.progress import tell
+from meshlens.roofline.errors import InputError
+from meshlens.roofline.workload.layout import Layout
+from meshlens.sharding.compiler.xla_cost import XlaEstimate
+
+from .result import Explanation
+
+WHAT = "What to explain"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ExplainOptions(TrainerOptions, CompileOptions, DeclaredOptions, TraceOptions):
+    """The options of `explain`."""
+
+    SECTIONS = (WHAT, TRAINED, RUNS_ON, LAUNCHED, COMPILING, DECLARED)
+
+    path: str | None = argument("An HLO text file, gzipped or not, or a folder that XLA dumped to", section=WHAT)
+    layout: str | None = option(
+        "LAYOUT", "As in fsdp=8,tp=8,remat=full. Settings left out take their best values", section=WHAT
+    )
+    mesh: str | dict[str, int] | None = option(
+        "AXES", "Names for the axes of PATH, outermost first, as in data=8,model=4", section=WHAT, takes=dict
+    )
+    top: int | None = option(
+        "N|all", "Rows of collectives and of kernels to list (default: 30 and 10)", parse_count_or_all, section=WHAT
+    )
+    gpus: int | None = gpus_option("A check on the layout, whose axes multiply to it")
+    compile: int | None = compile_option("0 takes the formulas' counts (default: 1, or 0 for a stack other than jax)")
+    save_hlo: Path | None = output("Keep the module that one GPU runs", section=COMPILING)
+    xla_cost: bool = switch(
+        "Compile in full on simulated devices too, and set XLA's own estimates beside ours", section=COMPILING
+    )
+
+
+@command(ExplainOptions)
+def explain(options: ExplainOptions) -> Explanation:
+    """Shows every collective, the costliest kernels and the findings of one layout, or of your own HLO dump.
+
+    >>> meshlens.explain(model="llama3-70b", layout="fsdp=32,tp=8").report.bound
+    >>> meshlens.explain("/tmp/xla_dump", mesh="data=8,model=4")
+    """
+    path = options.path
+    if path and "=" in path and not os.path.exists(path):
+        raise InputError(f"There is no file {path[:80]}. For a layout, write --layout={path[:80]}.")
+    if path:
+        return _of_file(options, path)
+    if options.layout or options.config:
+        return _of_layout(options)
+    raise InputError(
+        "explain needs a layout, as in --layout=fsdp=8,tp=8, a trainer's --config, or the path of an HLO file or dump "
+        "folder."
+    )
+
+
+def _of_file(options: ExplainOptions, path: str) -> Explanation:
+    from meshlens.commands.analyze import analyze_file
+
+    sections = {name: each.section for name, each in options.declarations().items() if name != "no_cache"}
+    built_in = ["layout", *(name for name, section in sections.items() if section in (TRAINED, LAUNCHED, COMPILING))]
+    options.refuse(built_in, "is for the built-in step, and an HLO file is a finished program")
+    # With no word on the hardware, a dump is priced on that which it names.
+    cluster = options.hardware() if options.given & {"cluster", "topology", "slices", "gpus_per_domain"} else None
+    report = analyze_file(
+        path, mesh=options.mesh, cluster=cluster, stack=options.stack, ideal=options.ideal, **options.declared()
+    )
+    if options.gpus not in (None, report.gpus):
+        raise InputError(f"{path} was compiled for {report.gpus:,} GPUs, not {options.gpus:,}. Drop --gpus.")
+    if options.given & {"topology", "slices"}:
+        report.cluster.topology.check(report.gpus)
+    return Explanation(replace(report, memory_margin=options.memory_margin), file=path, top=options.top)
+
+
+def _of_layout(options: ExplainOptions) -> Explanation:
+    options.refuse(["mesh"], "names the axes of an HLO file, and --layout has its own")
+    options.refuse(["kernel_cost", "loop_count"], "is for an HLO file, and the built-in step has nothing unknown")
+    written = [Layout.of(options.layout)] if options.layout else []
+    options = options.configured(options.gpus or (written[0].gpus if written else options.fixed_gpus()))
+    gpus = options.own_run.gpus if options.own_run else options.gpus or written[0].gpus
+    problem = options.problem(options.job(model_of(options.model), gpus, written), gpus)
+    ranked = Sweep.of(problem, [options.layout]) if options.layout else Sweep.of(problem, []).with_baseline()
+    ranked = ranked.compiled(options.confirm, options.compile_count(problem.stack))
+    best = ranked.rows[0]
+    if options.save_hlo:
+        save(options.save_hlo, _hlo(options, best))
+    estimates = _xla_estimates(options, best) if options.xla_cost else ()
+    return Explanation(
+        best.explained, candidate=best, searched=max(ranked.searched, 1), xla_cost=estimates, top=options.top
+    )
+
+
+def _hlo(options: ExplainOptions, candidate: Candidate) -> str:
+    from meshlens.sharding.compiler.batch import layout_hlo
+
+    job, cluster, limit_s = candidate.problem.job, candidate.problem.cluster, options.compile_timeout
+    return layout_hlo(job, candidate.layout, compiler=options.compiler, cluster=cluster, timeout_s=limit_s)
+
+
+def _xla_estimates(options: ExplainOptions, candidate: Candidate) -> tuple[XlaEstimate, ...]:
+    from meshlens.sharding.compiler.xla_cost import compare_with_xla
+
+    tell("Compiling in full, for XLA's own estimates...")
+    return tuple(compare_with_xla(candidate.problem.job, candidate.layout, timeout_s=options.compile_timeout))

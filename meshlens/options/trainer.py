@@ -1,0 +1,92 @@
+"""The options that name a trainer, and a configuration of its own to read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+from meshlens.candidates import Problem
+from meshlens.roofline.errors import InputError
+from meshlens.roofline.workload.job import Job
+from meshlens.trainers.config import TRAINERS, load_trainer
+
+from .declaration import choice, option
+from .hardware import RUNS_ON, HardwareOptions
+from .job import TRAINED, JobOptions, model_of
+
+if TYPE_CHECKING:
+    from meshlens.trainers.config import Config
+    from meshlens.trainers.trainer import Trainer
+
+LAUNCHED = "What launches it"
+USUAL_GPUS = 64
+# An option that the user gives also sets aside these, which a configuration has only to go with its own value.
+_SETS_ASIDE = {"batch_tokens": ("batch",), "lora": ("lora_targets", "frozen_dtype")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerOptions(JobOptions, HardwareOptions):
+    """The trainer, and a run of it that the user already has. Call `configured` before using the other options."""
+
+    trainer: str | None = choice(
+        TRAINERS,
+        "Offer only what this trainer can run, on its stack, with the arguments to launch it",
+        section=LAUNCHED,
+    )
+    config: str | None = option(
+        "FILE",
+        "Your own run: a MaxText YAML, a torchtitan TOML, or a script or command line for any of the trainers. "
+        "It is read and never run, and the other flags override it",
+        section=LAUNCHED,
+    )
+
+    launcher: "Trainer | None" = None  # the trainer that either option names
+    own_run: "Config | None" = None
+
+    def configured(self, gpus: int | None) -> Self:
+        """Returns the options with the trainer's stack, and with the configuration's job wherever the user gave none.
+
+        Args:
+            gpus: The count that the user gave, if any. `own_run.gpus` is then the one to use.
+        """
+        trainer = load_trainer(self.trainer) if self.trainer else None
+        options = self._with_own_run(self.config, gpus, trainer) if self.config else replace(self, launcher=trainer)
+        if not options.launcher:
+            return options
+        stack = options.launcher.stack
+        if "stack" in self.given and self.stack != stack:
+            raise InputError(
+                f"{options.launcher.title} runs on the {stack} stack, not {self.stack}. Leave --stack out."
+            )
+        return replace(options, stack=stack)
+
+    def problem(self, job: Job, gpus: int, more: Mapping[str, str] = {}) -> Problem:
+        """Returns what is to be priced. `more` has further options that its output should restate."""
+        said = {**dict(self.restated([TRAINED, RUNS_ON, LAUNCHED])), **more}
+        restated = tuple((name, text) for name, text in said.items() if name != "gpus")
+        pricing = self.stack, self.ideal, self.memory_margin
+        return Problem(
+            job, self.hardware(), gpus, *pricing, options=restated, trainer=self.launcher, config=self.own_run
+        )
+
+    def _with_own_run(self, source: str, gpus: int | None, trainer: "Trainer | None") -> Self:
+        from meshlens.trainers.config import read_config
+        from meshlens.trainers.trainer import Given
+
+        model = model_of(self.model) if "model" in self.given else None
+        given = Given(
+            cluster=self.hardware(),
+            cluster_stated="cluster" in self.given,
+            usual_gpus=USUAL_GPUS,
+            gpus=gpus,
+            model=model,
+            seq_len=self.seq_len,
+            batch=self.batch,
+        )
+        config = read_config(source, given, trainer)
+        if trainer and config.trainer is not trainer:
+            raise InputError(
+                f"{config.source} is for {config.trainer.title}, not {trainer.title}. Leave --trainer out."
+            )
+        overridden = {*self.given, *(key for name in self.given for key in _SETS_ASIDE.get(name, ()))}
+        from_file = {key: value for key, value in config.job.items() if key not in overridden}
+        return replace(self, launcher=config.trainer, own_run=config, cluster=config.cluster, **from_file)

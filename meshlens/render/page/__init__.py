@@ -1,0 +1,1 @@
+"""The interactive page: its writer, and the scripts and styles that go into it."""

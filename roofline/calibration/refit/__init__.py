@@ -1,1 +1,0 @@
-"""Refits the constants of `data/fitted.toml` from benchmarks and published runs."""

@@ -1,0 +1,214 @@
+"""The ledger of the built-in step from formulas alone, for one layout or a grid of them."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..hardware.stack import Stack, load_stack
+from ..ledger import Collective, Kernel, Ledger, Strided, Transfer, Work
+from ..units import Amount
+from ..workload.job import STATE_BYTES, Job
+from ..workload.layout import Layout
+from ..workload.schedules import in_flight
+from .elementwise import copies, elementwise, loss
+from .matmuls import cores, matmuls
+from .memory import memory
+from .share import Share
+from .traffic import activation_traffic, traffic
+from .update import update_kernels, update_workspace
+
+# Settings that change how a program is run and not what it computes, applied to a ledger from any source.
+
+
+def with_runtime(ledger: Ledger, job: Job, layout: Layout, stack: str | Stack = "jax") -> Ledger:
+    """Returns the ledger with TP overlap, DualPipe's twin stages and offloading, as the layout asks."""
+    if layout.tp_overlap:
+        ledger = replace(ledger, collectives=tuple(map(_tiled, ledger.collectives)))
+    if np.count_nonzero(ledger.pipeline.dual):
+        ledger = _with_twin_stages(ledger, job, layout)
+    if np.count_nonzero(layout.offloads("optimizer")):
+        ledger = _offload_optimizer(ledger, layout)
+    if np.count_nonzero(layout.offloads("master")):
+        ledger = _offload_update(ledger, Share(job, layout, load_stack(stack)))
+    if np.count_nonzero(layout.offloads("activations")):
+        ledger = _offload_activations(ledger, layout)
+    return ledger
+
+
+def _tiled(collective: Collective) -> Collective:
+    # An all-reduce has no matmul to alternate with: only sequence parallelism's gathers and scatters are tiled.
+    beside_matmul = collective.kind in ("all-gather", "reduce-scatter") and collective.overlap == "blocking"
+    if beside_matmul and collective.axes == ("tp",) and collective.part == "layers" and "expert" not in collective.name:
+        return collective.changed(overlap="tiled")
+    return collective
+
+
+def _with_twin_stages(ledger: Ledger, job: Job, layout: Layout) -> Ledger:
+    """Under DualPipe a GPU gathers and reduces for two stages, and each stage's two holders sum their gradients."""
+    dual = ledger.pipeline.dual
+    twice = (
+        each.changed(count=each.count * (1 + dual)) if each.part == "step" else each for each in ledger.collectives
+    )
+    replicas = np.where(layout.zero == 1, 1, layout.dp * layout.cp)
+    twins = Collective(
+        name="twin stages' gradients",
+        kind="all-reduce",
+        axes=("pp",),
+        groups=Strided(((2, layout.strides["pp"] * np.maximum(layout.pp // 2, 1)),)),
+        dtype=job.sums_dtype,
+        bytes=STATE_BYTES[job.sums_dtype] * 2 * job.trained_params / layout.gpus * replicas,
+        count=1 * dual,
+        phase="backward",
+        part="step",
+        overlap="async",
+    )
+    return replace(ledger, collectives=(*twice, twins))
+
+
+def _moved(ledger: Ledger, part: str, moved: Amount, transfers: list[Transfer]) -> Ledger:
+    return replace(
+        ledger,
+        memory=ledger.memory | {part: ledger.memory[part] - moved},
+        host_bytes=ledger.host_bytes + moved,
+        transfers=(*ledger.transfers, *transfers),
+    )
+
+
+def _offload_optimizer(ledger: Ledger, layout: Layout) -> Ledger:
+    """The optimizer's state lives on the host. Unless the update runs there too, it streams through the GPU."""
+    state_bytes, offloads = ledger.memory["optimizer"], layout.offloads("optimizer")
+    streams = 1 * (offloads & ~layout.offloads("master"))
+    state = Transfer(name="optimizer state in", bytes=state_bytes, count=streams, phase="optimizer")
+    return _moved(ledger, "optimizer", state_bytes * offloads, [state, state.changed(name="optimizer state out")])
+
+
+def _offload_update(ledger: Ledger, share: Share) -> Ledger:
+    """The master weights join the state on the host, which updates them, as with DeepSpeed's ZeRO-Offload.
+
+    The GPU keeps a copy in the activations' dtype. The host's update is bound by its memory, of whose bandwidth each
+    GPU's share is about that of its link to the host. So the update is counted as a transfer of the bytes it touches.
+    """
+    job, layout = share.job, share.layout
+    count = 1 * layout.offloads("master")
+    in_weights = ledger.memory["weights"] / STATE_BYTES[job.master_dtype]
+    params = np.minimum(share.owned.trained * (1 + ledger.pipeline.dual), in_weights)
+    master_bytes, narrow_bytes = params * STATE_BYTES[job.master_dtype], params * job.itemsize
+    touched = 2 * (master_bytes + ledger.host_bytes + narrow_bytes)
+    moves = {"gradients out": narrow_bytes, "update on the host": touched, "weights in": narrow_bytes}
+    transfers = [Transfer(name=name, bytes=size, count=count, phase="optimizer") for name, size in moves.items()]
+    # Only with `zero` 3, or a master that serves as it is, did the GPU have no working copy yet.
+    had_none = (layout.zero == 3) | ((layout.zero == 0) & (job.master_dtype == job.dtype))
+    ledger = _moved(ledger, "weights", master_bytes * count, transfers)
+    weights = ledger.memory["weights"] + narrow_bytes * (count * had_none)
+    return replace(ledger, memory=ledger.memory | {"weights": weights})
+
+
+def _offload_activations(ledger: Ledger, layout: Layout) -> Ledger:
+    """What the layers save leaves in the forward pass and returns in the backward pass, two layers ahead of its use."""
+    pipeline, offloads = ledger.pipeline, layout.offloads("activations")
+    flying = in_flight(pipeline)
+    leaves = ledger.memory["activations"] * np.maximum(1 - 2 * pipeline.stages / (pipeline.layers * flying), 0)
+    saved = Transfer(name="activations out", bytes=leaves / flying, count=pipeline.microbatches * offloads)
+    returned = saved.changed(name="activations in", phase="backward")
+    workspace = np.maximum(ledger.memory["workspace"], ledger.widest_workspace_bytes * offloads)
+    ledger = replace(ledger, memory=ledger.memory | {"workspace": workspace})
+    return _moved(ledger, "activations", leaves * offloads, [saved, returned])
+
+
+__all__ = ["formula_ledger", "grid_ledger", "held_ledger", "plain", "work_ledger"]
+
+T = TypeVar("T")
+_PLAIN = frozenset({str, int, float, bool, type(None)})
+
+
+def grid_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
+    """Returns a ledger of arrays. It has every entry that some layout needs; the others count it zero times."""
+    share = Share(job, layouts, stack)
+    return _with_memory(_work(share), share)
+
+
+def work_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
+    """Returns a grid's kernels and collectives without its memory. The layouts must offload nothing."""
+    return with_runtime(_work(Share(job, layouts, stack)), job, layouts, stack)
+
+
+def _work(share: Share) -> Ledger:
+    kernels = (kernel for work in (matmuls, cores, elementwise, loss, copies, update_kernels) for kernel in work(share))
+    return Ledger(
+        source="formula",
+        mesh=share.layout.mesh,
+        kernels=tuple(kernel for kernel in kernels if np.count_nonzero(kernel.count)),
+        collectives=tuple(
+            each for each in traffic(share) if np.count_nonzero(each.count) and np.count_nonzero(each.groups.size > 1)
+        ),
+        pipeline=share.pipeline,
+    )
+
+
+def held_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
+    """Returns a grid's memory alone, which is much quicker to work out than its work."""
+    share = Share(job, layouts, stack)
+    return _with_memory(Ledger(source="formula", mesh=layouts.mesh, pipeline=share.pipeline), share)
+
+
+def _with_memory(ledger: Ledger, share: Share) -> Ledger:
+    """The peak lies in the backward pass, unless the work between steps needs more than what is left to it."""
+    ledger = with_runtime(replace(ledger, memory=memory(share)), share.job, share.layout, share.stack)
+    held, between_steps = ledger.memory, update_workspace(share)
+    if not np.any(between_steps):
+        return ledger
+    return replace(
+        ledger, memory=held | {"workspace": np.maximum(held["workspace"], between_steps - held["activations"])}
+    )
+
+
+def formula_ledger(job: Job, layout: Layout, stack: str | Stack = "jax") -> Ledger:
+    """Returns one layout's ledger on a software stack, in plain Python numbers."""
+    ledger = grid_ledger(job, layout, load_stack(stack))
+    collectives = tuple(_on_its_own_axes(each, layout) for each in ledger.collectives if each.bytes)
+    return plain(replace(ledger, collectives=collectives))
+
+
+def _on_its_own_axes(collective: Collective, layout: Layout) -> Collective:
+    """Leaves out the axes along which its groups have one member, and puts the others in mesh order."""
+    if "ep" in collective.axes or not isinstance(collective.groups, Strided):
+        return collective
+    sizes = {axis: size for axis, (size, _) in zip(collective.axes, collective.groups.dims, strict=True)}
+    return collective.changed(axes=tuple(axis for axis in layout.order if sizes.get(axis, 1) > 1))
+
+
+def plain(value: T) -> T:
+    """Returns a ledger, or any part of one, with Python's own numbers in place of NumPy's."""
+    if type(value) in _PLAIN:
+        return value
+    result: Any = value
+    if isinstance(value, np.ndarray | np.generic):
+        result = value.item()
+    elif isinstance(value, Work):
+        result = value.changed(**{name: plain(item) for name, item in vars(value).items() if type(item) not in _PLAIN})
+    elif isinstance(value, Strided):
+        result = _one_of_each(plain(value.dims))
+    elif isinstance(value, tuple):
+        result = tuple(map(plain, value))
+    elif isinstance(value, dict):
+        result = {key: plain(item) for key, item in value.items()}
+    elif hasattr(value, "__dataclass_fields__"):
+        result = type(result)(**{name: plain(getattr(value, name)) for name in result.__dataclass_fields__})
+    return result
+
+
+_one_of_each = lru_cache(Strided)  # the pricer works out the rates of each object once
+
+
+# One forward pass, for work that has no backward pass. It is the training step's own, with other counts.
+
+
+def forward_pass(share: Share) -> tuple[list[Kernel], list[Collective]]:
+    """Returns the kernels and the collectives that take tokens to their logits.
+
+    They leave out what lies between each mixer's projections, which `mixing.core` gives for whole sequences.
+    """
+    kernels = [kernel for kernel in (*matmuls(share), *elementwise(share)) if kernel.phase == "forward"]
+    return kernels, [collective for collective in activation_traffic(share) if collective.phase == "forward"]

@@ -1,1 +1,0 @@
-"""Turns results into words, tables, charts and JSON. Nothing below this package knows how a result looks."""

@@ -1,1 +1,0 @@
-"""Describes each kind of result once, for all the renderers."""

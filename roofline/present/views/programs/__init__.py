@@ -1,1 +1,0 @@
-"""Describes the results of pricing a user's own programs."""

@@ -1,1 +1,0 @@
-"""From the times of single passes to those of a server, on shared GPUs or on separate pools."""

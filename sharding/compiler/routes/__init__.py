@@ -1,1 +1,0 @@
-"""The two ways to compile a lowered program without a GPU, and the semi-private JAX API that both rest on."""

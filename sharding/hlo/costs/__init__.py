@@ -1,1 +1,0 @@
-"""Counts what one operation computes, reads and writes."""

@@ -1,1 +1,0 @@
-"""Turns a module into dataflow between arrays, and answers questions about that."""

@@ -1,0 +1,235 @@
+"""A model of how XLA's GPU compiler fuses operations into kernels, for modules that it has not fused."""
+
+import re
+from collections import Counter
+
+from .costs import is_heavy
+from .graph import (
+    ARITHMETIC,
+    CASTS,
+    COLLECTIVES,
+    PRODUCTS,
+    SLICES,
+    UPDATES,
+    Body,
+    Op,
+    Value,
+    in_dataflow_order,
+    kernel_of,
+)
+from .rewrites import reducer
+
+# Work under the scope `fused_operand`, as a part of the matmul or attention kernel that uses its result.
+#
+# Serving kernels read one layer of a stack where it lies, and widen a narrow format in their registers.
+
+
+_SCOPE = re.compile(r"(?<![^/(])fused_operand(?![^/)])")
+_OPERAND_VIEWS = frozenset({"reshape", "bitcast", "transpose", "copy"})  # the partitioner adds some with no scope
+
+
+def fuse_operands(block: Body) -> None:
+    """Moves the marked ops of one body into each kernel that multiplies their result."""
+    marked: set[Op] = set()
+    maker = {value: op for op in block.ops for value in op.outputs}
+    for op in block.ops:
+        views_marked = op.opcode in _OPERAND_VIEWS and maker.get(op.inputs[0]) in marked
+        if views_marked or (_SCOPE.search(op.scope) and not (op.blocks or op.opcode in COLLECTIVES or is_heavy(op))):
+            marked.add(op)
+    if not marked:
+        return
+    position = {op: index for index, op in enumerate(block.ops)}
+
+    def with_operands(kernel: Op) -> Op:
+        found: set[Op] = set()
+        stack = [kernel]
+        while stack:
+            makers = {maker.get(value) for value in stack.pop().inputs}
+            stack += (new := marked.intersection(makers) - found)
+            found |= new
+        if not found:
+            return kernel
+        inner = [each for op in (*sorted(found, key=position.__getitem__), kernel) for each in op.inner or [op]]
+        fused = kernel_of("attention" if kernel.opcode == "attention" else "fusion", inner, kernel.outputs, kernel)
+        read = {value for op in (kernel, *found) for value in op.inputs}  # attention has dropped its masks
+        fused.inputs = [value for value in fused.inputs if value in read]
+        return fused
+
+    needed, kept = set(block.outputs), []
+    for op in reversed(block.ops):
+        if op not in marked or not needed.isdisjoint(op.outputs):
+            kept.append(with_operands(op) if is_heavy(op) and not op.blocks else op)
+            needed.update(kept[-1].inputs)
+    block.ops = kept[::-1]
+
+
+# A model of how XLA's GPU compiler groups ops into kernels, for modules that it has not fused yet.
+#
+# Cheap ops are computed inside the kernels that use them, several times over when that moves fewer bytes than storing
+# them once. Kernels over the same index space then merge, when they share an array and nothing has to run between them.
+
+
+_VIEWS = frozenset({"reshape", "bitcast", "transpose"})  # a choice of layout makes these free
+_INLINED = (
+    ARITHMETIC
+    | SLICES
+    | _VIEWS
+    | CASTS
+    | {"broadcast", "iota", "constant", "concatenate", "pad", "reverse", "partition-id", "replica-id"}
+)
+# These take in their operands' work, but their own results are stored.
+_ROOTS = UPDATES | {"reduce", "reduce-window", "scan", "rng-bit-generator", "rng"}
+_FUSIBLE = _INLINED | _ROOTS
+_MAX_SOURCES = 96  # XLA's limit on a kernel's operands
+_MAX_ROW = 16384  # elements
+_MAX_COPIES = 8  # of one op, in different kernels
+
+
+def fuse(block: Body) -> None:
+    """Replaces the cheap ops of `block`, and of the bodies inside it, with the `fusion` kernels that would run them."""
+    for op in block.ops:
+        for inner in op.blocks:
+            fuse(inner)
+    fusible = {op for op in block.ops if op.opcode in _FUSIBLE and not any(value.on_host for value in op.outputs)}
+    users = block.users()
+    for op in block.ops:
+        if op.opcode == "scan":  # a cumulative sum has no use for its last carry
+            op.outputs = [value for value in op.outputs if value in users or value in block.outputs] or op.outputs
+    stored = _must_be_stored(block, fusible)
+    _store_what_is_dear(block, fusible, stored, users)
+    kernels = _kernels(block, fusible, stored)
+    block.ops = in_dataflow_order(_merge(kernels))
+    read = {*block.outputs, *(value for op in block.ops for value in op.inputs)}
+    for op in set(block.ops).difference(kernels):  # what a merged kernel only hands on within itself is never stored
+        op.outputs = [value for value in op.outputs if value in read] or op.outputs
+
+
+def _must_be_stored(block: Body, fusible: set[Op]) -> set[Op]:
+    needed = set(block.outputs)
+    stored = set()
+    for op in reversed(block.ops):
+        if op not in fusible:
+            needed.update(op.inputs)
+        elif op.opcode in _ROOTS or op.outputs[0] in needed:
+            stored.add(op)
+            if op.opcode in UPDATES or op.opcode in _VIEWS:
+                needed.add(op.inputs[0])
+    return stored
+
+
+def _store_what_is_dear(block: Body, fusible: set[Op], stored: set[Op], users: dict[Value, list[Op]]) -> None:
+    """Adds to `stored` the ops that several kernels need, and whose operands cost more to read again than they do."""
+    homes: dict[Op, set[Op]] = {}
+    for op in reversed(block.ops):
+        if op in stored:
+            homes[op] = {op}
+        elif op in fusible:
+            wanted = [homes[user] for user in users.get(op.outputs[0], ())]
+            homes[op] = wanted[0] if len(wanted) == 1 else set().union(*wanted)
+            if len(homes[op]) > _MAX_COPIES and op.inputs and not _is_broadcast(op):
+                stored.add(op)
+                homes[op] = {op}
+    reads: dict[Value, dict[Value, float]] = {}  # what computing a value reads from memory
+    for op in block.ops:
+        if op not in fusible or op in stored:
+            continue
+        result = op.outputs[0]
+        sources: dict[Value, float] = {}
+        for value in op.inputs:
+            sources.update(reads.get(value, {value: value.shape.bytes}))
+        if op.opcode in SLICES:
+            part = min(result.shape.size / max(op.inputs[0].shape.size, 1), 1)
+            sources = {value: size * part for value, size in sources.items()}
+        copies, read = len(homes[op]), sum(sources.values())
+        forks = len(users.get(result, ())) > 1
+        if len(sources) > _MAX_SOURCES or (forks and copies * read > read + (1 + copies) * result.shape.bytes):
+            stored.add(op)
+        else:
+            reads[result] = sources
+
+
+def _is_broadcast(op: Op) -> bool:
+    """Whether the op only repeats a smaller array, such as a mask, in whatever shape."""
+    while op.opcode in _VIEWS and op.inputs[0].producer:
+        op = op.inputs[0].producer
+    return op.opcode == "broadcast"
+
+
+def _kernels(block: Body, fusible: set[Op], stored: set[Op]) -> list[Op]:
+    position = {op: index for index, op in enumerate(block.ops)}
+    inlined = {op.outputs[0]: op for op in fusible - stored}
+    kernels = []
+    for op in block.ops:
+        if op not in fusible or (op in stored and op.opcode == "constant"):
+            kernels.append(op)
+        elif op in stored and op.opcode in _VIEWS and op.inputs[0] not in inlined:
+            op.opcode = "bitcast"
+            kernels.append(op)
+        elif op in stored:
+            members, stack = {op}, [op]
+            while stack:
+                for value in stack.pop().inputs:
+                    if (maker := inlined.get(value)) and maker not in members:
+                        members.add(maker)
+                        stack.append(maker)
+            kernels.append(kernel_of("fusion", sorted(members, key=position.__getitem__), op.outputs, op))
+    return kernels
+
+
+def _extent(kernel: Op) -> int:
+    """The size of the index space that a kernel loops over; 0 for one that cannot merge."""
+    if kernel.opcode != "fusion" or kernel.instruction.opcode.startswith("fusion"):  # the module's own stay as they are
+        return 0
+    root = kernel.inner[-1]
+    if root.opcode in PRODUCTS:  # a matmul with its operands' work
+        return 0
+    if root.opcode == "reduce":
+        return root.inputs[0].shape.size
+    return 0 if root.opcode in _ROOTS else root.outputs[0].shape.size
+
+
+def _merge(kernels: list[Op]) -> list[Op]:
+    """Multi-output fusion. Kernels merge only within a level, so that no cycle can arise."""
+    level: dict[Value, int] = {}  # the earliest at which a kernel of another extent can use the value
+    flows: dict[Value, int] = {}  # the extent of the kernels that can use it one level sooner, as it is computed
+    leader = {kernel: kernel for kernel in kernels}
+    touched: dict[tuple[Value, int, int], Op] = {}
+    readers = Counter(value for kernel in kernels for value in kernel.inputs)
+
+    def find(kernel: Op) -> Op:
+        while leader[kernel] is not kernel:
+            leader[kernel] = leader[leader[kernel]]
+            kernel = leader[kernel]
+        return kernel
+
+    for kernel in kernels:
+        extent = _extent(kernel)
+        own = max((level.get(value, 0) - (flows.get(value) == extent) for value in kernel.inputs), default=0)
+        for value in kernel.outputs:
+            level[value] = own + 1
+            if extent and (kernel.inner[-1].opcode not in _ROOTS or _is_softmax_step(kernel, readers[value])):
+                flows[value] = extent
+        for value in kernel.inputs + kernel.outputs if extent else ():
+            if value.shape.size == extent:
+                leader[find(touched.setdefault((value, own, extent), kernel))] = find(kernel)
+    groups: dict[Op, list[Op]] = {}
+    for kernel in kernels:
+        groups.setdefault(find(kernel), []).append(kernel)
+    return [group[0] if len(group) == 1 else _merged(group) for group in groups.values()]
+
+
+def _is_softmax_step(kernel: Op, readers: int) -> bool:
+    """Whether it takes the maximum or the sum of a softmax over rows that one of Triton's blocks can hold.
+
+    Triton's kernel has one result, so a sum that the backward pass reads too needs a kernel of its own.
+    """
+    root = kernel.inner[-1]
+    dims = root.inputs[0].shape.dims
+    if root.opcode != "reduce" or root.instruction.integers("dimensions") != (len(dims) - 1,) or dims[-1] > _MAX_ROW:
+        return False
+    return reducer(root) == ("maximum",) or (readers == 1 and any(op.opcode == "exponential" for op in kernel.inner))
+
+
+def _merged(group: list[Op]) -> Op:
+    inner = list(dict.fromkeys(op for kernel in group for op in kernel.inner))
+    return kernel_of("fusion", inner, [value for kernel in group for value in kernel.outputs], group[-1])

@@ -1,1 +1,0 @@
-"""Finds HLO text in files, and parses it into a module."""

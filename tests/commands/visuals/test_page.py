@@ -1,0 +1,213 @@
+"""The page in headless Chromium."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import meshlens
+from meshlens.render.page.writer import render
+from meshlens.render.results import view_of
+from meshlens.roofline.units import show_bytes, show_seconds
+
+RANKING = "table[aria-label='Ranked layouts']"
+REDRAWN = """[...document.querySelectorAll(".chart svg")]
+  .every((svg) => svg.clientWidth === svg.closest(".chart").clientWidth)"""
+# Pairs of chart labels that overlap, and labels that their chart cuts off.
+CLASHES = """() => [...document.querySelectorAll(".chart svg")].flatMap((svg) => {
+  const frame = svg.getBoundingClientRect();
+  const labels = [...svg.querySelectorAll("text")].map((text) => [text.textContent, text.getBoundingClientRect()]);
+  const meet = (a, b) => a.left < b.right - 1 && b.left < a.right - 1 && a.top < b.bottom - 4 && b.top < a.bottom - 4;
+  return labels.flatMap(([text, box], at) => [
+    ...(box.left < frame.left - 2 || box.right > frame.right + 2 ? [text] : []),
+    ...labels.slice(0, at).filter(([, other]) => meet(box, other)).map(([name]) => `${name} | ${text}`),
+  ]);
+})"""
+
+
+def page_html(result):
+    return render(view_of(result, full=True))
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    return browser.new_context(offline=True).new_page()
+
+
+@pytest.fixture
+def show(tab, tmp_path):
+    """Opens a document's page, and fails the test on a console message, an error, a dialog or a request."""
+    path, complaints = tmp_path / "page.html", []
+    listeners = {
+        "console": lambda message: complaints.append(message.text),
+        "pageerror": lambda error: complaints.append(error),
+        "dialog": lambda dialog: (complaints.append(dialog.message), dialog.dismiss()),
+        "request": lambda request: request.url.startswith(path.as_uri()) or complaints.append(request.url),
+    }
+
+    def opened(shown):
+        """Takes a page, or a result."""
+        path.write_text(shown if isinstance(shown, str) else page_html(shown), encoding="utf-8")
+        tab.goto("about:blank")
+        tab.set_viewport_size({"width": 1300, "height": 800})
+        tab.goto(path.as_uri())
+        tab.wait_for_selector("body[data-ready]")
+        return tab
+
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield opened
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert not complaints
+
+
+def column(page, name):
+    at = page.locator(f"{RANKING} th").all_inner_texts().index(name) + 1
+    return page.locator(f"{RANKING} td:nth-child({at})").all_inner_texts()
+
+
+def card(page, title):
+    return page.locator(".card", has=page.get_by_role("heading", name=title, exact=True))
+
+
+def test_every_page_is_legible_wide_and_narrow(show, page):
+    page = show(page)
+    assert page.locator(".chart svg").count() >= 2
+    for width in (1300, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.wait_for_function(REDRAWN)
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.evaluate(CLASHES) == []
+    assert not {"undefined", "null", "NaN", "None", "nan"} & set(page.inner_text("body").split())
+
+
+@pytest.fixture
+def sweep(show, ran):
+    """A sweep's own page, and its JSON."""
+    printed, html = ran("sweep")
+    return show(html), json.loads(printed)
+
+
+def ranks(document, keep):
+    return [str(report["rank"]) for report in document["reports"] if keep(report)]
+
+
+def test_a_sweep_leads_with_its_recommendation_and_shows_the_reports_figures(sweep):
+    page, document = sweep
+    reports = document["reports"]
+    assert page.locator("main h2").first.inner_text() == document["recommendation"][0]
+    assert page.inner_text("#detail > h2").endswith(document["recommended"])
+    assert column(page, "step") == [show_seconds(report["step_time_s"]) for report in reports]
+    assert column(page, "memory") == [show_bytes(report["memory_bytes"]) for report in reports]
+    assert "--only=cp=1,pp<=2" in page.inner_text(".subtitle")
+    assert {"HBM", "NVLink", "scale-out"} <= set(card(page, "Roofline").locator("text").all_text_contents())
+    turn = document["regimes"]["axes"]["tp"]["turns_at"]
+    assert f"turns at tp={turn}" in card(page, "As tp grows").inner_text()
+    assert "fsdp=32 (1,92" in card(page, "Regime map").inner_text()  # the book's 1,925 tokens, with no hovering
+
+
+def test_sorting_goes_by_value_in_both_directions_and_returns_to_the_top(sweep):
+    page, document = sweep
+    sizes, scroll = {str(each["rank"]): each["memory_bytes"] for each in document["reports"]}, page.locator(".scroll")
+    for descending in (False, True):
+        scroll.first.evaluate("box => box.scrollTop = 200")
+        page.locator(RANKING).get_by_role("button", name="memory").click()
+        assert [sizes[rank] for rank in column(page, "#")] == sorted(sizes.values(), reverse=descending)
+        assert scroll.first.evaluate("box => box.scrollTop") == 0
+
+
+FILTERS = {
+    "dp=2": lambda layout: layout["dp"] == 2,
+    "dp": lambda layout: layout["dp"] > 1,  # and not fsdp
+    "tp > 1, pp!=2": lambda layout: layout["tp"] > 1 and layout["pp"] != 2,
+    "tp=1|4 gpus=32": lambda layout: layout["tp"] in (1, 4),
+    "remat=none": lambda layout: layout["remat"] == "none",
+}
+
+
+def test_filters_narrow_the_table_and_its_charts(sweep):
+    page, document = sweep
+    ranking = card(page, "Ranked layouts")
+    for typed, keep in FILTERS.items():
+        ranking.get_by_label("Search").fill(typed)
+        assert column(page, "#") == ranks(document, lambda report, keep=keep: keep(report["layout"])) != [], typed
+    ranking.get_by_label("Search").fill("dp=2")
+    bars = card(page, "Memory on a GPU").locator("text").all_text_contents()
+    assert [text.split("#")[1].split()[0] for text in bars if "#" in text] == column(page, "#")
+    ranking.get_by_label("Search").fill("no such layout")
+    assert ranking.locator("output").inner_text().startswith("0 of")
+    ranking.get_by_label("Search").fill("")
+    ranking.get_by_label("bound").select_option("communication on tp")
+    assert column(page, "#") == ranks(document, lambda report: report["bound_axis"] == "tp") != []
+
+
+def test_the_address_holds_the_choice_the_order_and_the_filter(sweep):
+    page, _ = sweep
+    card(page, "Ranked layouts").get_by_label("Search").fill("tp>1")
+    page.locator(RANKING).get_by_role("button", name="memory").click()
+    page.locator(f"{RANKING} tbody tr").nth(2).click()
+    before = column(page, "#"), page.inner_text("#detail > h2")
+    page.click("#chosen")
+    page.wait_for_selector("#chosen", state="hidden")
+    page.reload()
+    page.wait_for_selector("body[data-ready]")
+    assert (column(page, "#"), page.inner_text("#detail > h2")) == before
+    assert card(page, "Ranked layouts").get_by_label("Search").input_value() == "tp>1"
+
+
+def test_choosing_a_layout_shows_its_command_collectives_and_mesh(sweep):
+    page, document = sweep
+    at, report = next((at, each) for at, each in enumerate(document["reports"]) if each["label"] == "fsdp=4,tp=8")
+    page.locator(f"{RANKING} tbody tr").nth(at).click()
+    assert page.inner_text("#detail > h2") == f"#{report['rank']} {report['name']}"
+    assert card(page, "Command").locator("pre").inner_text() == report["command"]
+    listed = card(page, "Collectives in a step").inner_text()
+    assert all(each["name"] in listed for each in report["collectives"])
+    assert page.locator(".group .verdict").all_inner_texts() == ["stays on NVLink", "crosses scale-out: 4 nodes"]
+
+
+def test_a_bar_and_the_arrow_keys_choose_too(sweep):
+    page, document = sweep
+    card(page, "Where the step's time goes").locator("path[fill='#0072b2']").nth(2).click()
+    assert page.inner_text("#detail > h2").startswith("#3 ")
+    assert page.locator(f"{RANKING} tr[tabindex='0']").count() == 1
+    page.locator(f"{RANKING} tr[tabindex='0']").focus()
+    for key, rank in (("ArrowDown", 4), ("ArrowUp", 3), ("Home", 1), ("End", len(document["reports"]))):
+        page.keyboard.press(key)
+        assert page.inner_text("#detail > h2").startswith(f"#{rank} ")
+
+
+def test_a_series_opens_on_its_best_point(show, ran):
+    printed, html = ran("lists")
+    best = max((each for each in json.loads(printed)["points"] if each["fits"]), key=lambda each: each["tokens_per_s"])
+    assert show(html).inner_text("#detail > h2").startswith(f"cluster={best['cluster']}, gpus={best['gpus']}:")
+
+
+def test_a_layout_is_drawn_with_its_findings(show):
+    result = meshlens.explain(model="llama3-70b", layout="tp=32", compile=0)
+    assert result.report.findings[0].message in card(show(result), "Findings").inner_text()
+
+
+def test_a_plan_shows_its_layout_without_a_choice(show, made):
+    plan = made("centuries")
+    assert plan.to_dict()["layout_text"] in show(plan).inner_text("#detail > h2")
+
+
+def test_names_stay_text(show, made, markup):
+    model = replace(meshlens.load_model("llama3-8b"), name=markup)
+    cluster = replace(meshlens.load_cluster("h100"), name="{{library}} \udcff")
+    page = show(meshlens.sweep(model=model, cluster=cluster, layout=["fsdp=8", "tp=8"], compile=0))
+    assert page.inner_text("h1").startswith(markup) and page.title().startswith(markup)
+    assert "{{library}}" in page.inner_text(".subtitle")
+    assert page.locator("img").count() == 0
+
+    page = show(made("file"))
+    assert all(name in page.inner_text("body") for name in ("<u>$x$.hlo", "<i>model.py:3", "<img src=x onerror=alert>"))
+    assert page.locator("img, u").count() == 0
+
+
+@pytest.mark.slow
+def test_500_layouts_take_under_5_mb():
+    result = meshlens.sweep(model="mixtral-8x7b", gpus=2048, seq_len=16384, compile=0, top=500)
+    assert len(result.reports) == 500 and len(page_html(result).encode()) < 5e6

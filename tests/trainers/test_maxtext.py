@@ -1,0 +1,159 @@
+"""MaxText's keys mean what its base.yml and configs/types.py say."""
+
+import pytest
+
+from meshlens.roofline.errors import InputError
+from meshlens.roofline.hardware.cluster import load_cluster
+from meshlens.roofline.workload.job import Job
+from meshlens.roofline.workload.layout import Layout
+from meshlens.roofline.workload.models import load_model
+from meshlens.trainers.config import launch, load_trainer, read_config
+from meshlens.trainers.trainer import Given, Run
+
+LLAMA = "model_name=llama3-8b attention=cudnn_flash_te"
+
+
+def keys(layout, model="llama3-8b", batch=256, cluster="h100", **job):
+    run = Run(Job(load_model(model), batch, 4096, **job), load_cluster(cluster), Layout.of(layout))
+    return dict(each.split("=") for each in launch(run, load_trainer("maxtext"), 40e9).args)
+
+
+def mesh(found):
+    return {key.removesuffix("_parallelism"): int(size) for key, size in found.items() if key.endswith("_parallelism")}
+
+
+def test_inner_axes_fill_a_node_and_the_batch_is_a_mean_over_all_devices():
+    found = keys("dp=2,fsdp=8,tp=4,microbatch=2,remat=qkv+out")
+    assert mesh(found) == {"ici_fsdp": 2, "ici_tensor_sequence": 4, "dcn_data": 2, "dcn_fsdp": 4}
+    # 16 ranks take 2 sequences each, which is 32 on 64 devices, 8 times a step.
+    assert (found["per_device_batch_size"], found["gradient_accumulation_steps"]) == ("0.5", "8")
+    assert found["remat_policy"] == "save_dot_except_mlp"
+
+
+def test_the_experts_axis_is_a_factor_of_the_devices():
+    found = keys("fsdp=64,ep=8,remat=full", "mixtral-8x7b")
+    assert mesh(found) == {"ici_fsdp": 1, "ici_expert": 8, "dcn_data": 1, "dcn_fsdp": 8}
+
+
+def test_a_pipeline_takes_the_whole_batch():
+    found = keys("pp=4,fsdp=8,schedule=gpipe,virtual=2,microbatch=2,remat=full")
+    assert (found["per_device_batch_size"], found["gradient_accumulation_steps"]) == ("8", "1")
+    stages = ("num_pipeline_microbatches", "num_pipeline_repeats", "num_layers_per_pipeline_stage")
+    assert [found[key] for key in stages] == ["16", "2", "4"]
+
+
+def test_slices_are_dcn_and_a_chip_of_two_devices_counts_twice():
+    sliced = load_cluster("tpu-v5p").sliced("4x4x4", 2)
+    assert mesh(keys("dp=2,fsdp=16,tp=4", cluster=sliced)) == {"ici_fsdp": 16, "ici_tensor_sequence": 4, "dcn_data": 2}
+    found = keys("fsdp=64,microbatch=4", cluster="tpu-v7x")
+    assert (found["ici_fsdp_parallelism"], found["per_device_batch_size"], found["hardware"]) == ("128", "2", "tpu")
+
+
+def test_a_file_alone_gets_the_defaults_of_base_yml(read, named):
+    config = read("base_config: base.yml\nmodel_name: llama3-70b\nper_device_batch_size: 2\n", "run.yml", gpus=128)
+    assert config.settings.items() >= {"dp": 16, "fsdp": 8, "microbatch": 2, "remat": "full", "zero": 3}.items()
+    assert (config.job["model"].name, config.job["batch"], config.job["seq_len"]) == ("llama3-70b", 256, 2048)
+    assert named(config) == {"attention": "attention=cudnn_flash_te"}
+
+
+def test_arguments_override_the_model_which_overrides_the_file_which_overrides_its_base(read, named, tmp_path):
+    (tmp_path / "common.yml").write_text("max_target_length: 512\nremat_policy: minimal\nattention: dot_product\n")
+    (tmp_path / "run.yml").write_text("base_config: common.yml\nmax_target_length: 1024\nvocab_size: 7\n")
+    config = read(
+        "export M_GRADIENT_ACCUMULATION_STEPS=3\npython3 -m MaxText.train $HERE/run.yml model_name=llama3-8b \\\n"
+        "  override_model_config=true base_num_decoder_layers=4 dcn_data_parallelism=2 per_device_batch_size=1"
+    )
+    model = config.job["model"]
+    assert (model.layers, model.vocab, config.job["seq_len"], config.job["attention"]) == (4, 128256, 1024, "naive")
+    assert (config.gpus, config.gpus_stated, config.job["batch"]) == (16, True, 48)
+    assert named(config) == {"vocab_size": "model_name=llama3-8b"}
+
+
+def test_a_scale_of_32_is_five_doublings(read):
+    model = read("global_parameter_scale=32 remat_policy=full").job["model"]
+    assert (model.layers, model.d_model, model.heads, model.d_ff) == (32, 8192, 64, 28672)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "names"),
+    [
+        ("ici_tensor_parallelism=4 per_device_batch_size=0.25", {"tp": 4, "fsdp": 2, "sp": True, "microbatch": 1}, {}),
+        ("dcn_fsdp_parallelism=8 ici_data_parallelism=-1 ici_fsdp_parallelism=1",
+         {"dp": 8, "fsdp": 8, "order": ("pp", "fsdp", "dp", "cp", "tp")}, {}),
+        ("ici_fsdp_transpose_parallelism=2", {"fsdp": 8}, {"ici_fsdp_transpose_parallelism": "fsdp=2"}),
+        ("remat_policy=none", {"remat": "full"}, {"remat_policy": "remat=full"}),
+        ("remat_policy=none scan_layers=false", {"remat": "none"}, {}),
+        ("remat_policy=custom context=device query_proj=device", {"remat": "attn"}, {"query_proj": ""}),
+        ("remat_policy=custom decoder_layer_input=offload", {"remat": "full", "offload": "activations"}, {}),
+        ("remat_policy=full context=device", {"remat": "full"}, {}),
+        ("dcn_pipeline_parallelism=4 per_device_batch_size=1", {"pp": 4, "virtual": 8, "microbatch": 1}, {}),
+        ("quantization=int8 mtp_num_layers=1 steps=9 new_key=3", {},
+         {"quantization": "precision=fp8", "mtp_num_layers": "", "new_key": ""}),
+        ("sa_block_q=2048 sa_block_kv=512", {}, {"sa_block_q": ""}),
+        ("parameter_memory_host_offload=True dropout_rate=0.0", {}, {"parameter_memory_host_offload": ""}),
+    ],
+)  # fmt: skip
+def test_arguments(read, named, arguments, settings, names):
+    config = read(f"{LLAMA} {arguments}")
+    assert config.settings.items() >= settings.items()
+    assert named(config) == names
+
+
+def test_other_gpus_stretch_the_axis_between_nodes(read, named):
+    config = read(f"{LLAMA} dcn_data_parallelism=1 dcn_fsdp_parallelism=4", gpus=128)
+    assert (config.settings["fsdp"], list(named(config))) == (128, ["dcn_fsdp_parallelism"])
+
+
+def test_with_no_count_it_takes_enough_gpus_for_the_axes_that_are_given(read):
+    config = read(f"{LLAMA} dcn_fsdp_parallelism=128")
+    assert (config.gpus, config.gpus_stated) == (1024, False)
+
+
+def test_a_topology_to_compile_for_gives_the_chips(read):
+    config = read("model_name=llama3-8b compile_topology=v5p-256 compile_topology_num_slices=2", cluster_stated=False)
+    assert (config.cluster.name, config.cluster.topology.slicing(256).slices) == ("tpu-v5p", 2)
+    assert (config.settings["dp"], config.settings["fsdp"], config.gpus_stated) == (2, 128, True)
+
+
+BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("base_config: run.yml", "loop"),
+        (f"model_name: llama3-8b\n{BOMB}", "expands past the limit"),
+        ("model_name: &a [*a]", "expands past the limit"),
+        ("model_name: " + "[" * 200 + "]" * 200, "nested too deeply"),
+        ("model_name: !!python/object/apply:os.system [touch ran]", "has the tag"),
+        ("model_name: a\nmodel_name: b", "twice, again at line 2"),
+        ("model_name: [a\nsteps: 1", "not valid YAML at line 2"),
+        ("model_name: llama3-9b", "Did you mean 'llama3-8b'"),
+        ("base_config: theirs.yml\nsteps: 1", "theirs.yml cannot be found"),
+        ("model_name: llama3-8b\nici_data_parallelism: -1", "only one axis"),
+        ("model_name: llama3-8b\nper_device_batch_size: 0.3", "do not divide"),
+        ("model_name: llama3-8b\nici_tensor_parallelism: two", "ici_tensor_parallelism must be a number"),
+        ("kind: Deployment", "no run of MaxText"),
+        ("model_name: x\n" + "#" * 400_000, "over the limit"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_bad_files_are_refused(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text, "run.yml")
+
+
+@pytest.mark.parametrize(
+    ("file", "params", "batch", "remat", "names"),
+    [
+        ("base.yml", 1_104_218_112, 768, "full", {"attention", "hardware"}),
+        ("gpu/models/llama2_7b.yml", 6_738_415_616, 256, "qkv+attn+out+up+down", {"scan_layers"}),
+        ("gpu/models/llama3_70b.yml", 70_553_706_496, 256, "full", set()),
+        ("gpu/models/llama3.1_405b.yml", 405_853_388_800, 64, "full", {"attention"}),
+        ("gpu/models/mixtral_8x7b.yml", 46_702_792_704, 768, "qkv+attn+out+up+down", {"scan_layers", "megablox"}),
+    ],
+)
+def test_maxtexts_own_files(shared, named, file, params, batch, remat, names):
+    config = read_config(str(shared / "trainers/maxtext" / file), Given(cluster=load_cluster("h100"), usual_gpus=64))
+    assert (config.job["model"].params, config.job["batch"], config.settings["remat"]) == (params, batch, remat)
+    assert named(config).keys() == names
