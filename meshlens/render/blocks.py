@@ -122,6 +122,7 @@ class Series:
     points: Sequence[Point]
     line: Literal["solid", "dashed"] | None = None
     marker: Marker | None = None
+    weight: float = 1.0  # scales its line's width and a lone marker's area, so that it shows under a series like it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,6 +191,7 @@ class Column:
     extra: bool = False  # only the page has room for it
     right: bool = False  # is set to the right although its cells are text
     widest: int | None = None  # in a terminal, in letters
+    pinned: bool = False  # stays in view on a narrow page. By default the first column of times does
 
 
 @dataclass(frozen=True, kw_only=True)

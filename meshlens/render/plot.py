@@ -135,11 +135,12 @@ def _curves(axes: Axes, chart: Curves) -> list[Key]:
     keys = []
     for series in chart.series:
         xs, ys = [point.x for point in series.points], [point.y for point in series.points]
-        line: dict[str, Any] = {"c": series.color, "ls": series.line or "", "lw": 1 if series.line == "dashed" else 1.6}
+        width = series.weight * (1 if series.line == "dashed" else 1.6)
+        line: dict[str, Any] = {"c": series.color, "ls": series.line or "", "lw": width}
         axes.plot(xs, ys, **line)
         if series.marker and series.points:
             faces = ["white" if point.hollow else series.color for point in series.points]
-            size, alpha = (16, 0.65) if len(xs) > 30 else (32 if len(xs) > 1 else 64, 1)
+            size, alpha = (16, 0.65) if len(xs) > 30 else (32 if len(xs) > 1 else 64 * series.weight, 1)
             axes.scatter(
                 xs, ys, size, faces, marker=SHAPES[series.marker], edgecolors=series.color, alpha=alpha, zorder=3
             )

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from meshlens import cli
-from meshlens.experiments import diff
 
 ROOT = Path(__file__).parents[2]
 
@@ -46,7 +45,7 @@ def test_a_command_that_is_misspelt_or_missing(meshlens):
 
 
 def test_a_bug_is_not_taken_for_a_regression(meshlens, monkeypatch):
-    monkeypatch.setattr(diff, "run", lambda options: 1 / 0)
+    monkeypatch.setattr("meshlens.commands.diff.load_saved", lambda path: 1 / 0)
     ran = meshlens("diff old new")
     assert ran.status == 70 and "ZeroDivisionError" in ran.err
 

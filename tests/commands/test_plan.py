@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import meshlens
 from meshlens import cli
 from meshlens.commands.plan.command import PlanOptions
+from meshlens.render.results import view_of
 from meshlens.roofline.pricing.confidence import TOO_CLOSE
 
 # A search over few layouts keeps a test quick where the layout is not its subject.
@@ -255,7 +256,7 @@ class TestOffers:
     def test_the_page_labels_each_offer_and_states_every_assumption(self):
         asked = {"model": "llama3-8b", "tokens": 1e12, "batch": 8, "only": FEW.removeprefix("--only=")}
         result = meshlens.plan(**asked, cluster=["h100", "b200"], gpus=8, price_per_gpu_hour=[2, 4], memory_margin=0.1)
-        view = result.description.view(result, full=True)
+        view = view_of(result, full=True)
         assert [stat.label for stat in view.stats] == ["h100", "b200"]
         assert [detail.name.split(":")[0] for detail in view.details] == ["A step on h100", "A step on b200"]
         stated = " ".join(view.blocks[-1].values.values())

@@ -133,7 +133,7 @@ def test_donation_is_honoured():
 
 def test_a_script_with_one_device_and_no_guard_is_left_as_it_was(tmp_path):
     (tmp_path / "script.py").write_text(
-        "import os, jax, sharding\n"
+        "import os, jax, meshlens\n"
         "from jax.sharding import *\n"
         "def state(): return jax.devices(), dict(jax.config.values), dict(os.environ), get_abstract_mesh()\n"
         "before = state()\n"

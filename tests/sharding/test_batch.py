@@ -102,7 +102,7 @@ def test_the_fingerprint_follows_our_code_where_a_wheel_puts_it(tmp_path):
         (tmp_path / "meshlens" / package).unlink(missing_ok=True)
         shutil.copytree(root / package, tmp_path / "meshlens" / package, ignore=ignore)
     code = (
-        "from meshlens.sharding.compiler.tasks import cache\n"
+        "from meshlens.sharding.compiler import cache\n"
         "print(cache.fingerprint())\n"
         "open('meshlens/roofline/ledger.py', 'a').write('# changed')\n"
         "print(cache.fingerprint.__wrapped__())"
@@ -142,8 +142,8 @@ def test_other_hardware_and_runtime_settings_reuse_the_compile(compiled):
 
 def test_a_cached_sweep_imports_no_jax(compiled):
     code = (
-        "import sys\nfrom roofline.job import Job\nfrom roofline.layout import Layout\n"
-        "from roofline.models import Model\nfrom sharding.compiler.batch import compile_layouts\n"
+        "import sys\nfrom meshlens import Layout, Model\nfrom meshlens.roofline.workload.job import Job\n"
+        "from meshlens.sharding.compiler.batch import compile_layouts\n"
         f"print([result.cached for result in compile_layouts({JOB!r}, [{LAYOUT!r}])], 'jax' in sys.modules)"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[2])

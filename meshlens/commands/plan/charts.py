@@ -97,11 +97,14 @@ def intervals(plans: Sequence[Forecast]) -> Curves:
         return Point(each.interval_s / 60, 100 * (1 - each.useful_share), tip, tag)
 
     series, alone = [], len(plans) == 1
-    for plan, (color, marker) in zip(plans, palette.styles(), strict=False):
+    for position, (plan, (color, marker)) in enumerate(zip(plans, palette.styles(), strict=False)):
         if failures := plan.failures:
+            # Offers of one size fail alike and share a curve, so each is drawn wider than the later ones like it.
+            weight = 1 + 2.5 * sum(later.gpus == plan.gpus for later in plans[position + 1 :])
+            curve = [point(interval) for interval in failures.by_interval]
             chosen = point(failures, f"every {show_duration(failures.interval_s)}" * alone)
-            series.append(Series("", color, [point(each) for each in failures.by_interval], "solid"))
-            series.append(Series("this plan" if alone else plan.label, color, [chosen], marker=marker))
+            series.append(Series("", color, curve, "solid", weight=weight))
+            series.append(Series("this plan" if alone else plan.label, color, [chosen], marker=marker, weight=weight))
     points = [each for line in series for each in line.points]
     return Curves(
         title="How often to checkpoint",
