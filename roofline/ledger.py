@@ -9,8 +9,6 @@ import numpy as np
 
 from .units import Amount
 
-# Which devices talk to each other in a collective, and how they fall into nodes.
-
 
 def strides(mesh: Mapping[str, Amount]) -> dict[str, Amount]:
     """Returns how far apart the device ids of neighbours along each axis of `mesh` are, innermost axis first.
@@ -183,6 +181,16 @@ class Replicated:
 
 
 @dataclass(frozen=True)
+class Holding:
+    """One array, or a set of like arrays, that is live at the peak of memory."""
+
+    name: str
+    bytes: float
+    part: str  # a key of `Ledger.memory`
+    where: str = ""
+
+
+@dataclass(frozen=True)
 class Pipeline:
     """How the microbatches pass through the layers. Without pipeline parallelism there is one stage.
 
@@ -215,9 +223,15 @@ class Ledger:
     # Bytes held at the peak, by part. The built-in step has weights, optimizer, gradients, activations and workspace.
     memory: dict[str, Amount] = field(default_factory=dict)
     widest_workspace_bytes: Amount = 0  # at any moment, which becomes the peak once activations are offloaded
+    peak: tuple[Holding, ...] = ()  # the largest arrays at the peak, where a compiled program shows them
+    memory_fraction: float | None = None  # the share of the GPU's memory that JAX's allocator may take, if limited
     host_bytes: Amount = 0
     pipeline: Pipeline = Pipeline()
     scheduled: bool = False  # overlap follows the compiler's own schedule (`Work.region`), not `Collective.overlap`
+    cuda_graphs: bool = False  # the kernels are replayed from captured graphs, so no CPU launches them one by one
+    # The shares by which the route that filled this ledger may miss the real program's time and memory.
+    time_error: float = 0.0
+    memory_error: float = 0.0
     unknown: tuple[Unknown, ...] = ()
     replicated: tuple[Replicated, ...] = ()
     notes: tuple[str, ...] = ()  # what a reader of the numbers has to know

@@ -43,7 +43,8 @@ def time_error(price: Price) -> float:
     """
     if price.ideal:
         return 0.0
-    return max(range_error(traits(price), FITTED["error"]), price.cluster.gpu.time_error or 0.0)
+    priced = max(range_error(traits(price), FITTED["error"]), price.cluster.gpu.time_error or 0.0)
+    return math.hypot(priced, price.ledger.time_error)
 
 
 def memory_kind(price: Price) -> str:
@@ -54,7 +55,7 @@ def memory_kind(price: Price) -> str:
 def memory_error(price: Price) -> float:
     """Returns the share by which real memory passes the predicted, in one of five runs of the same kind."""
     errors = FITTED["memory_error"]
-    return errors.get(memory_kind(price), errors["any"])
+    return math.hypot(errors.get(memory_kind(price), errors["any"]), price.ledger.memory_error)
 
 
 def _is_mixture(price: Price) -> bool:

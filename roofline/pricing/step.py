@@ -237,7 +237,8 @@ class Price(Stretches):
     @property
     def capacity_bytes(self) -> float:
         """The bytes that a program can allocate on a GPU."""
-        return max(self.cluster.gpu.memory_bytes - RESERVED_BYTES, 0) / (1 + self.stack.headroom)
+        memory_bytes, fraction = self.cluster.gpu.memory_bytes, self.ledger.memory_fraction or 1
+        return min(max(memory_bytes - RESERVED_BYTES, 0), fraction * memory_bytes) / (1 + self.stack.headroom)
 
     @cached_property
     def exposed_s(self) -> list[float]:
