@@ -134,7 +134,7 @@ function lineSeries(series, width) {
     type: "line",
     silent: true,
     symbolSize: 0.01,
-    lineStyle: { color: series.color, type: series.line, width: !series.line ? 0 : series.line === "dashed" ? 1.3 : 2 },
+    lineStyle: { color: series.color, type: series.line, width: series.weight * (!series.line ? 0 : series.line === "dashed" ? 1.3 : 2) },
     labelLayout: { hideOverlap: true },
     data: series.points.map((point) => ({ value: point.at, label: { ...label(point.tag), distance: series.marker ? 9 : 4 } })),
   };
@@ -148,7 +148,7 @@ function markerSeries(series, explorer) {
     value: point.at,
     tip: point.tip,
     layout: point.layout,
-    symbolSize: isChosen(point) ? 15 : points.length > 100 ? 6 : series.points.length > 1 ? 8 : 13,
+    symbolSize: isChosen(point) ? 15 : points.length > 100 ? 6 : series.points.length > 1 ? 8 : 13 * Math.sqrt(series.weight),
     itemStyle: {
       color: point.hollow ? "#fff" : series.color,
       borderColor: isChosen(point) ? INK : series.color,

@@ -10,7 +10,9 @@ class Explorer {
   // `names` are those of the layouts that can be chosen. Rows past them have nothing to show.
   constructor(names) {
     this.names = names;
-    this.chosen = names.includes(address.get("layout")) ? names.indexOf(address.get("layout")) : view.opens_on;
+    this.named = address.oneOf("layout", names, "layout");
+    // No other layout stands in for one that the page lacks, or a reader would copy the wrong launch arguments.
+    this.chosen = this.named ? names.indexOf(this.named) : address.get("layout") ? null : view.opens_on;
   }
 
   watch(callback) {
@@ -69,30 +71,58 @@ async function unpackDetails() {
 // The chosen layout lies below the charts, so a link leads to it while it is out of sight.
 function followChoice(explorer, details) {
   const [section, link] = [document.getElementById("detail"), document.getElementById("chosen")];
-  let drawn = null;
+  let drawn;
   function draw() {
     if (drawn === explorer.chosen) return;
-    const { name, stats, blocks } = details[explorer.chosen];
+    const first = drawn === undefined;
+    drawn = explorer.chosen;
+    link.hidden = true;
+    if (drawn === null) return section.replaceChildren();
+    if (!first) document.getElementById("unmet").replaceChildren();
+    const { name, stats, blocks } = details[drawn];
     const grid = element("div", { class: "blocks" });
-    section.replaceChildren(element("h2", {}, breakable(name)), statList(stats), grid);
+    const origin = first && explorer.named ? linkOrigin(drawn === view.opens_on) : "";
+    section.replaceChildren(element("h2", {}, breakable(name)), origin, statList(stats) ?? "", grid);
     drawBlocks(blocks, grid, explorer);
     link.textContent = `↓ ${name}`;
-    link.hidden = drawn === null || section.getBoundingClientRect().top < innerHeight;
-    drawn = explorer.chosen;
+    link.hidden = first || section.getBoundingClientRect().top < innerHeight;
   }
-  // Following the link would replace the choices in the address.
-  link.onclick = (event) => (event.preventDefault(), section.scrollIntoView());
   draw();
   explorer.watch(draw);
-  new IntersectionObserver(([{ isIntersecting }]) => (link.hidden ||= isIntersecting)).observe(section);
+}
+
+// A reader who follows a link lands below the page's heading, so this repeats it and leads back.
+function linkOrigin(isFirstChoice) {
+  const text = `${view.title}. The link names this layout${isFirstChoice ? "" : ", which is not the page's first choice"}. `;
+  const top = element("button", { onclick: () => scrollTo(0, 0) }, "↑ To the top");
+  return element("p", { class: "origin" }, text, top);
+}
+
+// Draws all that depends on the address, from nothing, so that a pasted link leaves no earlier choice behind.
+function followAddress(details) {
+  const [blocks, section, unmet] = ["blocks", "detail", "unmet"].map((id) => document.getElementById(id));
+  address.unmet = [];
+  const explorer = new Explorer(details.map(({ name }) => name.replace(/^#\d+ /, "")));
+  blocks.replaceChildren();
+  if (details.length) followChoice(explorer, details);
+  drawBlocks(view.blocks, blocks, explorer);
+  if (explorer.chosen === null) address.unmet.push("It may be a link to another page. Choose a row to see a layout of this one.");
+  unmet.replaceChildren(...address.unmet.map((sentence) => element("p", {}, sentence)));
+  if (explorer.named) section.querySelector(".origin").append(...address.unmet.map((sentence) => element("b", {}, sentence)));
+  if (explorer.named) section.scrollIntoView();
+  else if (location.hash) scrollTo(0, 0);
 }
 
 async function start() {
   const details = await unpackDetails();
-  const explorer = new Explorer(details.map(({ name }) => name.replace(/^#\d+ /, "")));
+  const [section, link] = [document.getElementById("detail"), document.getElementById("chosen")];
+  // Following the link would replace the choices in the address.
+  link.onclick = (event) => (event.preventDefault(), section.scrollIntoView());
+  new IntersectionObserver(([{ isIntersecting }]) => (link.hidden ||= isIntersecting)).observe(section);
+  history.scrollRestoration = "manual";
   drawAnswer();
-  if (details.length) followChoice(explorer, details);
-  drawBlocks(view.blocks, document.getElementById("blocks"), explorer);
+  followAddress(details);
+  addEventListener("hashchange", () => followAddress(details));
   document.body.dataset.ready = "true";
 }
 

@@ -3,59 +3,117 @@
 const cellText = (cell) => (Array.isArray(cell) ? cell[0] : (cell ?? ""));
 const collator = new Intl.Collator("en", { numeric: true });
 const PAGE_OF_ROWS = 8;
+const SEARCHED_ROWS = 12; // a longer table always gets a search box
 
 function drawTable(block, card, explorer) {
-  const rows = block.rows.map((cells, index) => tableRow(block, cells, index));
-  const texts = block.rows.map((cells) => cells.map(cellText).join(" ").toLowerCase());
-  const [body, count, head] = [element("tbody"), element("output"), element("tr")];
+  const texts = block.rows.map((cells) => cells.map(cellText));
+  const scales = block.columns.map((_, column) => scaleOf(texts.map((cells) => cells[column] ?? "")));
+  const groups = groupsOf(block);
+  const members = [...texts.keys()].filter((row) => groups[row] !== row);
+  const inherited = groups.map((heading) => block.rows[heading]?.filter((cell) => !Array.isArray(cell)) ?? []);
+  const filter = new RowFilter(block.columns, texts, inherited, block.facts);
+  const pinned = pinnedColumn(block, scales);
+  const rows = texts.map((cells, row) => tableRow(block, cells, row, pinned));
+
+  const [body, head, count, status] = [element("tbody"), element("tr"), element("output"), element("p", { class: "remarks", role: "status" })];
   const table = element("table", { "aria-label": block.title || "Layouts" }, element("thead", {}, head), body);
   const scroll = element("div", { class: block.prose ? "scroll prose" : "scroll" }, table);
-  const state = tableState(block);
+  const sortable = block.columns.filter((column, at) => isSortable(block, column, at, scales[at])).map(({ name }) => name);
+  const state = tableState(block, sortable);
 
   function refresh() {
-    const passes = parseFilter(state.filter);
-    const inMenus = (cells) => block.facets.every((name) => !state[`is ${name}`] || cells[columnOf(block, name)] === state[`is ${name}`]);
-    const shown = [...rows.keys()].filter((index) => passes(texts[index], block.facts[index]) && inMenus(block.rows[index]));
-    const [column, direction] = [columnOf(block, state.sort.replace(/^-/, "")), state.sort.startsWith("-") ? -1 : 1];
-    if (state.sort && column >= 0) shown.sort((a, b) => compare(block.rows[a][column], block.rows[b][column], direction));
+    const { passes, remarks } = filter.parse(state.filter);
+    const inMenus = (row) => block.facets.every((name) => !state[`is ${name}`] || texts[row][columnOf(block, name)] === state[`is ${name}`]);
+    const shown = members.filter((row) => passes(row) && inMenus(row));
+    const [column, direction] = [state.sort ? columnOf(block, state.sort.replace(/^-/, "")) : -1, state.sort.startsWith("-") ? -1 : 1];
+    if (column >= 0) shown.sort((a, b) => compare(block.rows[a][column], block.rows[b][column], direction, scales[column]));
     for (const [at, cell] of [...head.children].entries()) {
-      if (state.sort && at === column) cell.setAttribute("aria-sort", direction > 0 ? "ascending" : "descending");
+      if (at === column) cell.setAttribute("aria-sort", direction > 0 ? "ascending" : "descending");
       else cell.removeAttribute("aria-sort");
     }
-    body.replaceChildren(...shown.map((index) => rows[index]));
+    // A row keeps its group's heading. With no filter, so do the groups that have no rows.
+    const listed = state.filter || column >= 0 || shown.length < members.length ? new Set(shown.flatMap((row) => [groups[row] ?? row, row])) : rows.keys();
+    body.replaceChildren(...[...listed].map((row) => rows[row]));
     scroll.scrollTop = 0;
-    count.value = `${shown.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} rows`;
+    count.value = `${shown.length.toLocaleString("en")} of ${members.length.toLocaleString("en")} rows`;
+    status.textContent = remarks.join(" ") || (shown.length || !members.length ? "" : "No row matches.");
     if (block.linked) explorer.show(shown);
   }
 
   function change(changes) {
     Object.assign(state, changes);
-    if (block.linked) address.set(changes);
+    address.set(Object.fromEntries(Object.entries(changes).map(([key, value]) => [addressKey(block, key), value])));
     refresh();
   }
 
-  head.append(...headings(block, state, change));
-  if (block.search_hint) card.append(element("div", { class: "filters" }, filters(block, state, change), count));
-  card.append(scroll);
+  head.append(...headings(block, sortable, pinned, state, change));
+  if (block.search_hint || members.length > SEARCHED_ROWS) card.append(element("div", { class: "filters" }, filters(block, state, change), count), status);
+  card.append(scroll, overflowCue(scroll, body));
   if (block.linked) linkRows(rows, explorer);
   refresh();
+  if (block.linked && explorer.named) scroll.scrollTop = rows[explorer.chosen].offsetTop - scroll.clientHeight / 2;
 }
 
-const columnOf = (block, name) => block.columns.findIndex((each) => each.name === name);
+const columnOf = (block, name) => block.columns.findIndex((column) => column.name === name);
+const addressKey = (block, key) => (block.linked ? key : `${block.title || block.columns.map(({ name }) => name)} ${key}`);
+const menuValues = (block, name) => [...new Set(block.rows.map((cells) => cellText(cells[columnOf(block, name)])).filter(Boolean))];
 
-// The table of the page's layouts starts as the address says.
-function tableState(block) {
-  const keys = ["filter", "sort", ...block.facets.map((name) => `is ${name}`)];
-  return Object.fromEntries(keys.map((key) => [key, (block.linked && address.get(key)) || ""]));
+// For each row, the index of the `strong` row that heads its group, if there is one.
+function groupsOf(block) {
+  let heading;
+  return block.rows.map((_, row) => (heading = block.tones[row] === "strong" ? row : heading));
 }
 
-function tableRow(block, cells, index) {
+// The column that stays in view when the table is wider than the screen: its main figure, or else its first time.
+function pinnedColumn(block, scales) {
+  const chosen = block.columns.findIndex(({ pinned }) => pinned);
+  return chosen >= 0 ? chosen : scales.findIndex((scale, column) => column > 0 && block.columns[column].right && scale?.units === TIMES);
+}
+
+// Sorting would break up groups, and figures of different kinds have no order.
+function isSortable(block, { name, right }, column, scale) {
+  if (!name || Object.values(block.tones).includes("strong")) return false;
+  const cells = block.rows.map((row) => row[column]).filter(Boolean);
+  const figures = cells.filter((cell) => figureIn(cellText(cell)));
+  return !right || (cells.every((cell) => Array.isArray(cell) || figures.includes(cell)) && Boolean(scale || !figures.length));
+}
+
+// A table starts as the address says.
+function tableState(block, sortable) {
+  const oneOf = (key, allowed, what) => address.oneOf(addressKey(block, key), allowed, what) ?? "";
+  return {
+    filter: address.get(addressKey(block, "filter")) ?? "",
+    sort: oneOf("sort", sortable.flatMap((name) => [name, `-${name}`]), "column to sort by called"),
+    ...Object.fromEntries(block.facets.map((name) => [`is ${name}`, oneOf(`is ${name}`, menuValues(block, name), `row whose ${name} is`)])),
+  };
+}
+
+const classes = (flags) => Object.keys(flags).filter((name) => flags[name]).join(" ") || null;
+
+function tableRow(block, texts, index, pinned) {
   const cell = ({ right, wraps }, column) => {
-    const text = cellText(cells[column]);
-    const attributes = right ? { class: "number" } : { class: wraps ? "wraps" : null, "data-text": text, title: text.length > 60 ? text : null };
-    return element("td", attributes, text);
+    const text = texts[column] ?? "";
+    const words = right ? {} : { "data-text": text, title: text.length > 60 ? text : null };
+    return element("td", { class: classes({ number: right, wraps: wraps && !right, pinned: column === pinned }), ...words }, text);
   };
   return element("tr", { class: block.tones[index] ?? null }, block.columns.map(cell));
+}
+
+// Says what the table's box hides, below and to the right, and lets the reader open it to its full height.
+function overflowCue(scroll, body) {
+  const hidden = element("span");
+  const button = element("button", { onclick: () => scroll.classList.toggle("whole") });
+  const cue = element("p", { class: "overflow", hidden: "" }, hidden, button);
+  const observer = new ResizeObserver(() => {
+    const [tall, wide, whole] = [scroll.scrollHeight > scroll.clientHeight + 1, scroll.scrollWidth > scroll.clientWidth + 1, scroll.classList.contains("whole")];
+    const rows = [...body.children].filter((row) => !row.classList.contains("strong")).length.toLocaleString("en");
+    hidden.textContent = [tall && `↓ Scroll for all ${rows} rows.`, wide && "→ Scroll for more columns."].filter(Boolean).join(" ");
+    button.textContent = whole ? "Show fewer" : "Show all";
+    button.hidden = !tall && !whole;
+    cue.hidden = !tall && !wide && !whole;
+  });
+  for (const box of [scroll, body]) observer.observe(box);
+  return cue;
 }
 
 // The table is one stop for the Tab key. Arrow keys then move through its rows, and choose as they go.
@@ -81,30 +139,30 @@ function linkRows(rows, explorer) {
   });
 }
 
-function headings(block, state, change) {
-  const grouped = Object.values(block.tones).includes("strong");
-  return block.columns.map(({ name, right }) => {
-    const attributes = { scope: "col", class: right ? "number" : null };
+function headings(block, sortable, pinned, state, change) {
+  return block.columns.map(({ name, right }, column) => {
+    const attributes = { scope: "col", class: classes({ number: right, pinned: column === pinned }) };
     const onclick = () => change({ sort: state.sort === name ? `-${name}` : name });
-    return grouped || !name ? element("th", attributes, name) : element("th", { ...attributes, onclick }, element("button", {}, name));
+    return sortable.includes(name) ? element("th", { ...attributes, onclick }, element("button", {}, name)) : element("th", attributes, name);
   });
 }
 
 function filters(block, state, change) {
   const menus = block.facets.map((name) => {
-    const [column, key] = [columnOf(block, name), `is ${name}`];
-    const values = [...new Set(block.rows.map((cells) => cells[column]).filter(Boolean))].sort(collator.compare);
+    const [values, key] = [menuValues(block, name).sort(collator.compare), `is ${name}`];
     const option = (value) => element("option", { value, selected: value === state[key] ? "" : null }, value || `${name}: any`);
     const onchange = ({ target }) => change({ [key]: target.value });
     return values.length > 1 && element("select", { "aria-label": name, onchange }, ["", ...values].map(option));
   });
   const oninput = ({ target }) => change({ filter: target.value });
-  return [element("input", { type: "search", placeholder: block.search_hint, value: state.filter, "aria-label": "Search", oninput }), ...menus];
+  const placeholder = block.search_hint || "Filter by words, or as in: column>10";
+  return [element("input", { type: "search", placeholder, value: state.filter, "aria-label": "Search", oninput }), ...menus];
 }
 
 // Missing numbers go last in both directions.
-function compare(a, b, direction) {
-  if (!Array.isArray(a) && !Array.isArray(b)) return direction * collator.compare(cellText(a), cellText(b));
-  const [first, second] = [a, b].map((cell) => (Array.isArray(cell) ? cell[1] : null));
+function compare(a, b, direction, scale) {
+  const isFigure = (cell) => Array.isArray(cell) || (scale && figureIn(cellText(cell)));
+  if (!isFigure(a) && !isFigure(b)) return direction * collator.compare(cellText(a), cellText(b));
+  const [first, second] = [a, b].map((cell) => (Array.isArray(cell) ? cell[1] : isFigure(cell) ? amount(cell, scale) : null));
   return (first === null) - (second === null) || direction * (first - second);
 }

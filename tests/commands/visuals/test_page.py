@@ -2,13 +2,15 @@
 
 import json
 from dataclasses import replace
+from urllib.parse import urlencode
 
 import pytest
 
 import meshlens
+from meshlens.render.blocks import Column, Table, View, number
 from meshlens.render.page.writer import render
 from meshlens.render.results import view_of
-from meshlens.roofline.units import show_bytes, show_seconds
+from meshlens.roofline.units import show_bytes, show_flops, show_seconds
 
 RANKING = "table[aria-label='Ranked layouts']"
 REDRAWN = """[...document.querySelectorAll(".chart svg")]
@@ -45,12 +47,12 @@ def show(tab, tmp_path):
         "request": lambda request: request.url.startswith(path.as_uri()) or complaints.append(request.url),
     }
 
-    def opened(shown):
-        """Takes a page, or a result."""
+    def opened(shown, link=None, width=1300):
+        """Takes a page or a result, and the choices in its address."""
         path.write_text(shown if isinstance(shown, str) else page_html(shown), encoding="utf-8")
         tab.goto("about:blank")
-        tab.set_viewport_size({"width": 1300, "height": 800})
-        tab.goto(path.as_uri())
+        tab.set_viewport_size({"width": width, "height": 800})
+        tab.goto(path.as_uri() + (f"#{urlencode(link)}" if link else ""))
         tab.wait_for_selector("body[data-ready]")
         return tab
 
@@ -62,9 +64,19 @@ def show(tab, tmp_path):
     assert not complaints
 
 
-def column(page, name):
-    at = page.locator(f"{RANKING} th").all_inner_texts().index(name) + 1
-    return page.locator(f"{RANKING} td:nth-child({at})").all_inner_texts()
+def column(page, name, table=RANKING):
+    at = page.locator(f"{table} th").all_inner_texts().index(name) + 1
+    return page.locator(f"{table} td:nth-child({at})").all_inner_texts()
+
+
+def is_on_screen(page, locator):
+    box, screen = locator.bounding_box(), page.viewport_size
+    return 0 <= box["x"] <= screen["width"] - box["width"] and 0 <= box["y"] <= screen["height"] - box["height"]
+
+
+def table_page(**table):
+    blocks = [Table(title="Runs", **table)]
+    return render(View(command="test", title="A table", subtitle="", answer=["Here it is."], blocks=blocks))
 
 
 def card(page, title):
@@ -156,6 +168,154 @@ def test_the_address_holds_the_choice_the_order_and_the_filter(sweep):
     assert card(page, "Ranked layouts").get_by_label("Search").input_value() == "tp>1"
 
 
+def test_a_link_pasted_into_an_open_tab_replaces_every_choice(sweep):
+    page, document = sweep
+    search, last = card(page, "Ranked layouts").get_by_label("Search"), document["reports"][-1]
+    search.fill("tp=1")
+    card(page, "Ranked layouts").get_by_label("bound").select_option("compute")
+    page.locator(f"{RANKING} tbody tr").nth(1).click()
+    link = {"layout": last["name"], "sort": "-#", "filter": "#>3"}
+    page.goto(f"{page.url.partition('#')[0]}#{urlencode(link)}")
+    page.get_by_role("heading", name=f"#{last['rank']} ").wait_for()
+    assert card(page, "Command").locator("pre").inner_text() == last["command"]
+    assert column(page, "#") == [str(rank) for rank in range(last["rank"], 3, -1)] and search.input_value() == "#>3"
+    assert is_on_screen(page, page.locator("#detail > h2"))
+
+
+@pytest.mark.parametrize("width", [1300, 390])
+@pytest.mark.slow
+def test_a_link_opens_with_its_layout_on_the_first_screen(show, ran, width):
+    printed, html = ran("sweep")
+    last = json.loads(printed)["reports"][-1]
+    page = show(html, {"layout": last["name"]}, width)
+    heading = page.locator("#detail > h2")
+    assert heading.inner_text() == f"#{last['rank']} {last['name']}" and is_on_screen(page, heading)
+    assert "not the page's first choice" in page.inner_text(".origin")
+    row, box = (page.locator(name).first.bounding_box() for name in ("tr[aria-current=true]", ".scroll"))
+    assert box["y"] < row["y"] < box["y"] + box["height"]
+
+
+def test_a_link_to_what_the_page_lacks_says_so_and_shows_no_other_layout(show, ran):
+    page = show(ran("sweep")[1], {"layout": "tp=3", "sort": "price", "is bound": "luck"})
+    alert = page.get_by_role("alert")
+    assert all(f"“{name}”" in alert.inner_text() for name in ("tp=3", "price", "luck")) and is_on_screen(page, alert)
+    assert page.locator("pre").count() == 0
+    page.locator(f"{RANKING} tbody tr").first.click()
+    assert page.inner_text("#detail > h2").startswith("#1 ") and alert.count() == 0
+
+
+RUNS = {
+    "a": (8, 0.85, 0.45, 900e6, "yes", "fsdp=8 offload=both"),
+    "b": (1024, 1.1, 0.451, 61.2e9, "yes, tight", "dp=128,tp=8"),
+    "c": (80, 12, -0.3, 70e9, "no", "dp=80 offload=optimizer"),
+}
+CONDITIONS = {
+    "mfu>45": "b",
+    "MFU >= 45 %": "ab",
+    "mfu<-20": "c",
+    "gpus=8": "a",
+    "gpus=1,024": "b",
+    "gpus=1ki|80": "bc",
+    "gpus=8,80": "ac",
+    "1,024": "b",
+    "step=1100ms": "b",
+    "step < 900 ms": "a",
+    "step<2": "ab",
+    "peak_memory>1GB": "bc",
+    "memory<65": "ab",
+    "fits=yes": "ab",
+    'fits="yes, tight"': "b",
+    "fits!=no tp=1": "a",
+    "offload=both": "a",
+    "offload=optimizer+activations": "a",
+    "dp": "bc",
+}
+REMARKS = {
+    "speed>3": ("abc", "there is no “speed” here. Filter on run, gpus, step, mfu, peak_memory, fits"),
+    "fits>3 gpus=8": ("a", "“fits>3” is ignored"),
+    "step<5GB": ("abc", "“step<5gb” is ignored"),
+    "gpus=>8": ("abc", "is ignored: give one of"),
+    "constructor=1": ("abc", "there is no “constructor” here"),
+    "fits=maybe": ("", "No row has fits=maybe"),
+    "mfu>0.45": ("ab", "0.45 is read as 0.45%"),
+    "step>500": ("", "500 is read as 500 s"),
+    "zebra": ("", "No row matches"),
+}
+
+
+def test_whatever_a_table_shows_can_be_filtered_on_and_a_filter_that_is_not_understood_says_so(show):
+    shows = ("{:,}".format, show_seconds, "{:.1%}".format, show_bytes)
+    rows = [[name, *map(number, cells, shows), *cells[4:]] for name, cells in RUNS.items()]
+    facts = [{"offload": value} for value in ("optimizer+activations", "none", "optimizer")]
+    columns = ["run", "GPUs", "step", "MFU", "peak memory", "fits", "layout"]
+    page = show(table_page(columns=columns, rows=rows, facts=facts, search_hint="Filter"))
+    for typed, (kept, remark) in ({typed: (kept, "") for typed, kept in CONDITIONS.items()} | REMARKS).items():
+        page.get_by_label("Search").fill(typed)
+        said = page.locator(".remarks").text_content()
+        assert ("".join(column(page, "run", "table")), remark in said) == (kept, True), (typed, said)
+        assert remark or not said or "is read as" in said
+
+
+@pytest.mark.slow
+def test_the_figures_of_a_sweep_and_of_validate_can_be_filtered_on(sweep, show, ran):
+    page, document = sweep
+    card(page, "Ranked layouts").get_by_label("Search").fill("mfu>30 fits=yes")
+    assert column(page, "#") == ranks(document, lambda report: report["mfu"] > 0.3005 and report["fit"] == "yes") != []
+    page = show(ran("validate")[1])
+    card(page, "Runs").get_by_label("Search").fill("gpus=8 tp>1")
+    page.reload()
+    page.wait_for_selector("body[data-ready]")
+    assert sorted(column(page, "run", "table[aria-label=Runs]")) == ["second", "unmeasured"]
+
+
+@pytest.mark.slow
+def test_a_search_of_the_collectives_keeps_their_axis(show):
+    result = meshlens.explain(layout="fsdp=8,tp=8,sp=true", compile=0)
+    gathers = {
+        cost.name for cost in result.report.collective_costs if (cost.kind, cost.axes) == ("all-gather", ("tp",))
+    }
+    page, table = show(result), "table[aria-label='Collectives in a step']"
+    card(page, "Collectives in a step").get_by_label("Search").fill("tp all-gather")
+    assert [text.strip() for text in column(page, "axes and kind", table)] == ["tp", *["all-gather"] * len(gathers)]
+    assert set(column(page, "source", table)[1:]) == gathers != set()
+
+
+def test_a_long_table_counts_its_rows_and_opens_to_show_them_all(show):
+    page = show(table_page(columns=["run"], rows=[[f"run {index}"] for index in range(40)]))
+    page.get_by_text("Scroll for all 40 rows").wait_for()
+    assert page.inner_text("output") == "40 of 40 rows"
+    page.get_by_role("button", name="Show all").click()
+    assert page.locator(".scroll").evaluate("box => box.scrollHeight <= box.clientHeight + 1")
+
+
+@pytest.mark.slow
+def test_a_phone_has_the_step_time_in_view(show, ran):
+    printed, html = ran("sweep")
+    page = show(html, width=390)
+    page.locator(".scroll").first.evaluate("box => box.scrollIntoView()")
+    step_time = show_seconds(json.loads(printed)["reports"][0]["step_time_s"])
+    cell = page.locator(f"{RANKING} tbody tr").first.get_by_text(step_time, exact=True)
+    assert is_on_screen(page, cell) and page.locator(".scroll").first.evaluate("box => box.scrollLeft") == 0
+    card(page, "Ranked layouts").get_by_text("Scroll for more columns").wait_for()
+
+
+def test_only_figures_of_one_kind_are_sorted_and_never_as_text(show):
+    rows = [["a", "10", number(2e9, show_flops), "3 days"], ["b", "9", number(5e6, show_bytes), "$4.5M"]]
+    page = show(table_page(columns=["run", Column("size", right=True), "ours", Column("offer", right=True)], rows=rows))
+    assert page.locator("th button").all_inner_texts() == ["run", "size"]
+    page.get_by_role("button", name="size").click()
+    assert column(page, "size", "table") == ["9", "10"]
+
+
+@pytest.mark.slow
+def test_a_comparison_of_plans_is_not_sorted_and_shows_both_curves(show, ran):
+    page = show(ran("plan")[1])
+    assert page.locator("table", has_text="Machines").locator("th button").count() == 0
+    curves = card(page, "How often to checkpoint").locator("path[fill=none][stroke-linejoin][d*=L]")
+    under, over = curves.evaluate_all("paths => paths.map((path) => Number(path.getAttribute('stroke-width')))")
+    assert under >= over + 4  # they coincide, and the first shows on either side of the second
+
+
 def test_choosing_a_layout_shows_its_command_collectives_and_mesh(sweep):
     page, document = sweep
     at, report = next((at, each) for at, each in enumerate(document["reports"]) if each["label"] == "fsdp=4,tp=8")
@@ -199,7 +359,7 @@ def test_names_stay_text(show, made, markup):
     cluster = replace(meshlens.load_cluster("h100"), name="{{library}} \udcff")
     page = show(meshlens.sweep(model=model, cluster=cluster, layout=["fsdp=8", "tp=8"], compile=0))
     assert page.inner_text("h1").startswith(markup) and page.title().startswith(markup)
-    assert "{{library}}" in page.inner_text(".subtitle")
+    assert "{{library}}" in page.inner_text("h1")
     assert page.locator("img").count() == 0
 
     page = show(made("file"))
