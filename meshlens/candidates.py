@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.findings.checks import with_findings
 from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.hardware.cluster import Cluster
 from meshlens.roofline.ledger import Ledger
-from meshlens.roofline.report import Report, build_report
-from meshlens.roofline.search import Abilities, Choice, Found, Space, complete, search
+from meshlens.roofline.report import Report
+from meshlens.roofline.search import Abilities, Choice, Found, Space
+from meshlens.roofline.search.exact import complete, search_on
+from meshlens.roofline.target import Target
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import AXES, Layout, parse_layout
 from meshlens.trainers.config import launch
@@ -28,33 +30,42 @@ def label(layout: Layout) -> str:
 
 @dataclass(frozen=True)
 class Problem:
-    """One job on so many GPUs of one cluster, with the assumptions under which it is priced."""
+    """One job on so many GPUs of one target.
+
+    Attributes:
+        options: What the user said of the job and the cluster, as names and text, for commands that repeat it.
+        trainer: What has to be able to run the layouts.
+        config: The user's own run.
+    """
 
     job: Job
-    cluster: Cluster
+    target: Target
     gpus: int
-    stack: str = "jax"
-    ideal: bool = False
-    memory_margin: float = 0.0
-    options: tuple[tuple[str, str], ...] = ()  # what the user said of the job and the cluster, as names and text
-    trainer: "Trainer | None" = None  # what has to be able to run the layouts
-    config: "Config | None" = None  # the user's own run
+    options: tuple[tuple[str, str], ...] = ()
+    trainer: "Trainer | None" = None
+    config: "Config | None" = None
 
     @property
-    def _pricing(self) -> dict[str, Any]:
-        return {"stack": self.stack, "ideal": self.ideal, "memory_margin": self.memory_margin}
+    def cluster(self) -> Cluster:
+        """The hardware."""
+        return self.target.cluster
+
+    @property
+    def stack(self) -> str:
+        """The name of the training software."""
+        return self.target.stack.name
 
     def runnable(self, space: Space) -> Space:
         """Returns the space without what the trainer cannot run, or else the stack, unless that is pinned."""
         if not (trainer := self.trainer):
-            return space.runnable_on(self.stack)
+            return space.runnable_on(self.target.stack)
         trainer.check_job(self.job, self.cluster)
         trainer.check_values(space.pins)
         return space.limited_to(Abilities(trainer.title, trainer.searched, partial(trainer.search_rules, self.cluster)))
 
     def search(self, space: Space) -> Found:
         """Searches a space of layouts by the formulas."""
-        return search(self.job, self.cluster, self.gpus, space=self.runnable(space), **self._pricing)
+        return search_on(self.target, self.job, self.gpus, self.runnable(space))
 
     def complete(self, layout: str) -> Found:
         """Searches the settings that a written layout leaves out."""
@@ -68,7 +79,7 @@ class Problem:
             raise
 
     def _complete(self, layout: str, space: Space) -> Found:
-        return complete(self.job, self.cluster, layout, gpus=self.gpus, space=space, **self._pricing)
+        return complete(self.target, self.job, layout, gpus=self.gpus, space=space)
 
     @cached_property
     def baseline(self) -> "Candidate | None":
@@ -87,8 +98,8 @@ class Problem:
 
     def report(self, layout: Layout, ledger: Ledger | None = None) -> Report:
         """Prices a layout from the formulas, unless a compiled `ledger` is given."""
-        ledger = ledger or formula_ledger(self.job, layout, self.stack)
-        return build_report(ledger, self.cluster, job=self.job, layout=layout, **self._pricing)
+        ledger = ledger or formula_ledger(self.job, layout, self.target.stack)
+        return self.target.report(ledger, self.job, layout, findings=False)
 
 
 @dataclass(frozen=True)
@@ -169,7 +180,7 @@ class Candidate:
             return None
         problem, mesh = self.problem, Space.of({axis: getattr(self.layout, axis) for axis in AXES})
         extra = (self.figures.memory_bytes - self.choice.memory_bytes) / problem.cluster.gpu.memory_bytes
-        tighter = replace(problem, memory_margin=problem.memory_margin + extra)
+        tighter = replace(problem, target=replace(problem.target, memory_margin=problem.target.memory_margin + extra))
         choice = tighter.search(replace(self.space, pins=self.space.pins | mesh.pins)).winner
         if not choice.fits or choice.layout == self.layout:
             return None

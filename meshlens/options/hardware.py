@@ -5,7 +5,8 @@ from typing import Any
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import PRESETS, Cluster, load_cluster
-from meshlens.roofline.hardware.stack import STACKS
+from meshlens.roofline.hardware.stack import STACKS, load_stack
+from meshlens.roofline.target import Target
 
 from .declaration import Options, choice, count, option, parse_names, parse_share, switch
 
@@ -70,6 +71,10 @@ class HardwareOptions(Options):
             domain = "An NVLink domain" if words.within == "NVLink" else f"A {words.domain}"
             raise InputError(f"{domain} of {cluster.name} has {cluster.domain} GPUs. Lower --gpus_per_domain.")
         return cluster.changed("nvlink", gpus_used=used) if used and cluster.domain > 1 else cluster
+
+    def target(self) -> Target:
+        """Returns what the options say that a step is priced on."""
+        return Target(self.hardware(), load_stack(self.stack), self.ideal, self.memory_margin)
 
     def fixed_gpus(self) -> int | None:
         """Returns the chips that the shape and number of slices come to, if one of the clusters has a shape."""

@@ -63,10 +63,7 @@ class TrainerOptions(JobOptions, HardwareOptions):
         """Returns what is to be priced. `more` has further options that its output should restate."""
         said = {**dict(self.restated([TRAINED, RUNS_ON, LAUNCHED])), **more}
         restated = tuple((name, text) for name, text in said.items() if name != "gpus")
-        pricing = self.stack, self.ideal, self.memory_margin
-        return Problem(
-            job, self.hardware(), gpus, *pricing, options=restated, trainer=self.launcher, config=self.own_run
-        )
+        return Problem(job, self.target(), gpus, options=restated, trainer=self.launcher, config=self.own_run)
 
     def _with_own_run(self, source: str, gpus: int | None, trainer: "Trainer | None") -> Self:
         from meshlens.trainers.config import read_config

@@ -42,8 +42,8 @@ def quick_bounds(scorer: Scorer, layouts: Layout, dimensions: int) -> np.ndarray
     remats = np.ravel(layouts.remat)
     extremes: Amount = (remats if remats.size <= 2 else np.array(["none", "full"])).reshape(-1, *[1] * (dimensions + 1))
     time_s = _least_time_s(scorer, _least_work(scorer, replace(layouts, remat=extremes), dimensions))
-    memory = scorer.price_of(_least_state(scorer, layouts, dimensions))
-    return scores(time_s, _least(memory.memory_bytes, dimensions), scorer.capacity_bytes(memory))
+    memory = scorer.target.price(_least_state(scorer, layouts, dimensions))
+    return scores(time_s, _least(memory.memory_bytes, dimensions), scorer.target.capacity_bytes(memory))
 
 
 def close_bounds(scorer: Scorer, layouts: Layout) -> np.ndarray:
@@ -55,29 +55,33 @@ def close_bounds(scorer: Scorer, layouts: Layout) -> np.ndarray:
     # The most chunks of the loss hold least. But where stages differ, they also change which one is the fullest.
     stages_alike = np.all((layouts.pp == 1) | layouts.spmd_pipeline)
     chunked = replace(layouts, loss_chunks=np.max(layouts.loss_chunks)) if stages_alike else layouts
-    held = held_ledger(scorer.job, chunked, scorer.stack)
-    memory = scorer.price_of(held)
+    held = held_ledger(scorer.job, chunked, scorer.target.stack)
+    memory = scorer.target.price(held)
     ledger = replace(
         _least_work(scorer, layouts, kept),
         transfers=_least_of_each(held.transfers, kept, "count", "bytes"),
         host_bytes=-_least(-held.host_bytes, kept),  # the most, since what finds no room on the host is not copied
     )
-    found = scores(_least_time_s(scorer, ledger), _least(memory.memory_bytes, kept), scorer.capacity_bytes(memory))
+    found = scores(
+        _least_time_s(scorer, ledger), _least(memory.memory_bytes, kept), scorer.target.capacity_bytes(memory)
+    )
     return _least(found, 1)
 
 
 def _least_time_s(scorer: Scorer, ledger: Ledger) -> Amount:
-    if not scorer.ideal:
-        return scorer.price_of(ledger).step_time_s
+    if not scorer.target.ideal:
+        return scorer.target.price(ledger).step_time_s
     # With full overlap, work that hides behind the network is free, and can even out the stages and so save time.
     never_waiting = replace(ledger, pipeline=replace(ledger.pipeline, schedule="gpipe"))
-    return np.maximum(*(scorer.price_of(each).step_time_s for each in (never_waiting, replace(ledger, collectives=()))))
+    return np.maximum(
+        *(scorer.target.price(each).step_time_s for each in (never_waiting, replace(ledger, collectives=())))
+    )
 
 
 def _least_work(scorer: Scorer, layouts: Layout, dimensions: int) -> Ledger:
     """It has no offloading and no chunks of the loss, which only add work."""
     plain = replace(layouts, offload="none", loss_chunks=np.min(layouts.loss_chunks))
-    ledger = work_ledger(scorer.job, replace(plain, virtual=_extreme_virtuals(scorer, plain)), scorer.stack)
+    ledger = work_ledger(scorer.job, replace(plain, virtual=_extreme_virtuals(scorer, plain)), scorer.target.stack)
     return replace(
         ledger,
         kernels=_least_of_each(ledger.kernels, dimensions, "count", "bytes", "flops"),
@@ -91,7 +95,7 @@ def _extreme_virtuals(scorer: Scorer, layouts: Layout) -> Amount:
     fewest = np.min(layouts.virtual, axis=0, keepdims=True)
     if not np.any(layouts.spmd_pipeline):
         return fewest
-    runs = sum(block.runs for block in Share(scorer.job, layouts, scorer.stack).blocks)
+    runs = sum(block.runs for block in Share(scorer.job, layouts, scorer.target.stack).blocks)
     runs, virtual = np.broadcast_arrays(runs, layouts.virtual)
     thriftiest = np.take_along_axis(virtual, runs.argmin(axis=0, keepdims=True), axis=0)
     return np.concatenate(np.broadcast_arrays(fewest, thriftiest))
@@ -102,7 +106,7 @@ def _least_state(scorer: Scorer, layouts: Layout, dimensions: int) -> Ledger:
     offloads = {each.replace("activations", "").strip("+") or "none" for each in np.ravel(layouts.offload).tolist()}
     along_their_own: Amount = np.reshape(sorted(offloads), (-1, *[1] * dimensions))
     unpadded = replace(layouts, virtual=1, offload=along_their_own, remat="full", microbatch=1, loss_chunks=1)
-    ledger = held_ledger(scorer.job, unpadded, scorer.stack)
+    ledger = held_ledger(scorer.job, unpadded, scorer.target.stack)
     return replace(ledger, memory=ledger.memory | {"activations": 0, "workspace": 0})
 
 
@@ -145,10 +149,10 @@ class Block(NamedTuple):
 def bounded_blocks(scorer: Scorer, space: Space, gpus: int) -> Iterator[Block]:
     """Yields every valid branch of a space, in blocks."""
     orders = space.options("order", [AXES])
-    tp_overlaps = space.options("tp_overlap", [scorer.stack.overlaps_tp(scorer.job.attention)])
+    tp_overlaps = space.options("tp_overlap", [scorer.target.stack.overlaps_tp(scorer.job.attention)])
     for order, tp_overlap in itertools.product(orders, tp_overlaps):
         layouts = Enumeration(scorer.job, space, {"order": order, "tp_overlap": tp_overlap})
-        rows = layouts.crossed(layouts.meshes(scorer.cluster, gpus), "etp")
+        rows = layouts.crossed(layouts.meshes(scorer.target.cluster, gpus), "etp")
         whole = layouts.grid(rows, *OPEN_KEYS, *BRANCH_KEYS)
         branches = whole.without(OPEN_KEYS)
         pieces = branches.pieces(BRANCHES_AT_ONCE, BRANCHES_A_PASS, by=("schedule", "cp_kind", "microbatch"))
@@ -366,7 +370,7 @@ class Branches:
         for piece in np.array_split(np.arange(len(whole)), math.ceil(size([whole]) / LAYOUTS_AT_ONCE)):
             grid = whole.take(piece)
             price = self._scorer.price(grid.layouts)
-            capacity = self._scorer.capacity_bytes(price)
+            capacity = self._scorer.target.capacity_bytes(price)
             times, memory = (np.broadcast_to(each, grid.shape) for each in (price.step_time_s, price.memory_bytes))
             found = np.where(layouts.space.runs(layouts.job, grid.layouts), scores(times, memory, capacity), np.inf)
             cells = self.cell[branches[piece]]

@@ -10,6 +10,8 @@ import numpy as np
 from ..errors import InputError
 from ..hardware.cluster import Cluster
 from ..hardware.stack import Stack, load_stack
+from ..pricing.confidence import tight_bytes
+from ..target import Target
 from ..units import Amount
 from ..workload.job import Job
 from ..workload.layout import AXES, Layout, parse_layout
@@ -17,9 +19,6 @@ from ..workload.rules import check_gpus, check_layout, check_precision
 from .branches import NEARBY, ROUNDING, SLOWEST, Branches
 from .scores import DOES_NOT_FIT, Choice, Scorer, first_of_each
 from .space import Space
-
-# The answers of a search. Each is exact, and is worked out when it is first asked for.
-
 
 # Takes the mesh axes and `ep` of many layouts, as arrays in one `Layout`, and returns something for each.
 Sorter = Callable[[Layout], Amount]
@@ -42,13 +41,13 @@ class Found:
     Attributes:
         searched: The distinct valid layouts, each of which is priced or else ruled out by a bound.
         meshes: How many meshes have a valid layout.
-        exhaustive: Always true, since every answer is exact.
+        target: What the layouts are priced on.
+        space: The layouts that were searched.
     """
 
-    exhaustive = True
-
-    def __init__(self, branches: Branches) -> None:
-        self._branches = branches
+    def __init__(self, scorer: Scorer, space: Space, branches: Branches) -> None:
+        self._scorer, self._branches = scorer, branches
+        self.target, self.space = scorer.target, space
         self.searched = branches.layouts
         meshes, self._mesh = np.unique(branches.mesh_of_cell, return_inverse=True)
         self.meshes: int = meshes.size
@@ -63,6 +62,12 @@ class Found:
         """Whether any layout fits, which is quicker to tell than which one wins."""
         self._answer([_until_one_fits])
         return bool(self._branches.score.min() < DOES_NOT_FIT)
+
+    @cached_property
+    def roomy_bytes(self) -> float:
+        """The most memory that a layout of this job can take without being tight."""
+        price = self._scorer.price(self.winner.layout)
+        return min(tight_bytes(price), self.target.capacity_bytes(price))
 
     @cached_property
     def best(self) -> list[Choice]:
@@ -129,10 +134,11 @@ class Found:
             meshes: As for `of_meshes`.
             frontier: Whether `frontier` or `ties` will be read.
         """
-        keys = [attrgetter(each) if isinstance(each, str) else each for each in along]
+        keys = [attrgetter(key) if isinstance(key, str) else key for key in along]
         keys += [partial(self._meshes_where, meshes)] if meshes else []
         questions: list[_Question] = [partial(_best_of_groups, self._groups(key)) for key in keys]
-        self._answer([partial(self._leading, leaders, within), *questions, *[_near_the_winner] * frontier])
+        questions += [_near_the_winner] if frontier else []
+        self._answer([partial(self._leading, leaders, within), *questions])
 
     def _answer(self, questions: list[_Question]) -> None:
         branches, batch = self._branches, FIRST_BATCH
@@ -193,9 +199,6 @@ def _until_one_fits(score: np.ndarray) -> np.ndarray:
     return np.full_like(score, DOES_NOT_FIT * (score.min() >= DOES_NOT_FIT))
 
 
-# Starts a search: of a whole space, or of the settings that a written layout leaves out.
-
-
 EVERYTHING = Space()
 
 
@@ -224,42 +227,37 @@ def search(
     Raises:
         InputError: If no layout is valid.
     """
+    return search_on(Target(cluster, load_stack(stack), ideal, memory_margin), job, gpus, space)
+
+
+def search_on(target: Target, job: Job, gpus: int, space: Space = EVERYTHING) -> Found:
+    """Does the same as `search`, with the cluster, the stack and the assumptions given as one target."""
     check_gpus(gpus)
-    cluster.topology.check(gpus)
-    check_precision(job, cluster)
-    branches = Branches(Scorer(job, cluster, load_stack(stack), ideal, memory_margin), space, gpus)
+    target.cluster.topology.check(gpus)
+    check_precision(job, target.cluster)
+    scorer = Scorer(job, target)
+    branches = Branches(scorer, space, gpus)
     if not branches.layouts:
-        raise InputError(_nothing_valid(job, cluster, gpus, space))
-    return Found(branches)
+        raise InputError(_nothing_valid(job, target.cluster, gpus, space))
+    return Found(scorer, space, branches)
 
 
-def complete(
-    job: Job,
-    cluster: Cluster,
-    text: str,
-    *,
-    gpus: int | None = None,
-    stack: str | Stack = "jax",
-    ideal: bool = False,
-    memory_margin: float = 0.0,
-    space: Space = EVERYTHING,
-) -> Found:
+def complete(target: Target, job: Job, text: str, *, gpus: int | None = None, space: Space = EVERYTHING) -> Found:
     """Searches the settings that a written layout, such as `fsdp=8,tp=8`, leaves out. Axes left out are 1.
 
-    `gpus` is checked against the mesh, and `space` limits the open settings. The other arguments are those of `search`.
+    `gpus` is checked against the mesh, and `space` limits the open settings.
     """
     given, plainest = parse_layout(text), Layout.of(text)
     check_layout(job, replace(plainest, sp=given.get("sp", False)), gpus)
-    space = space.pinned(dict.fromkeys(AXES, 1) | given)
-    return search(job, cluster, plainest.gpus, stack=stack, space=space, ideal=ideal, memory_margin=memory_margin)
+    return search_on(target, job, plainest.gpus, space.pinned(dict.fromkeys(AXES, 1) | given))
 
 
 def _nothing_valid(job: Job, cluster: Cluster, gpus: int, space: Space) -> str:
     chips, software = f"{cluster.words.chip}s", space.abilities.name
     problem = f"No layout of {job.model.name} on {gpus:,} {chips} is valid for a batch of {job.batch:,} sequences"
     if space.pins or space.bounds:
-        among = f", among those that {software} can run" * bool(software)
+        among = f", among those that {software} can run" if software else ""
         fix = "Loosen them, or give one layout to see which rule it breaks."
         return f"{problem} under these pins and bounds{among}. {fix}"
-    on = f" on {software}" * bool(software)
+    on = f" on {software}" if software else ""
     return f"{problem}{on}: tp, pp and cp cannot take up the {chips} that the batch does not. Try --batch={gpus}."

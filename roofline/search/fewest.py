@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from ..errors import InputError
 from ..hardware.cluster import Cluster
-from ..hardware.stack import Stack
+from ..target import Target
 from ..workload.job import Job
 from ..workload.layout import MAX_GPUS, USUAL_OFFLOADS
 from ..workload.rules import divisors
-from .exact import EVERYTHING, search
+from .exact import EVERYTHING, search_on
 from .scores import Choice
 from .space import Space
 
@@ -19,7 +19,6 @@ NODE = 8
 LARGEST_ODD_PART = 15  # of a count that shares no odd factor with the batch
 COUNTS_AN_OCTAVE = 10
 MOST_TIMES_THE_FLOOR = 64  # a job that does not fit on so many times the GPUs that hold its weights never will
-LEAST_BYTES_PER_PARAM = 8  # fp32 weights and gradients, with Adam's moments on the host
 
 
 @dataclass(frozen=True)
@@ -71,11 +70,6 @@ def _powers_of_two(low: float, high: float) -> Iterator[int]:
     return (2**power for power in range(int(math.log2(max(low, 1))), int(min(high, MAX_GPUS)).bit_length()))
 
 
-def gpus_to_hold(params: float, cluster: Cluster) -> float:
-    """Returns the GPUs that the fp32 weights and gradients of so many parameters fill."""
-    return LEAST_BYTES_PER_PARAM * params / cluster.gpu.memory_bytes
-
-
 def least_bytes(job: Job, space: Space) -> float:
     """Returns the bytes that the GPUs hold between them, whatever is sharded and offloaded: weights and gradients."""
     if any("master" in offload for offload in space.options("offload", USUAL_OFFLOADS)):
@@ -83,20 +77,12 @@ def least_bytes(job: Job, space: Space) -> float:
     return job.held_bytes - job.state_bytes
 
 
-def can_fit(
-    job: Job,
-    cluster: Cluster,
-    gpus: int,
-    *,
-    stack: str | Stack = "jax",
-    space: Space = EVERYTHING,
-    memory_margin: float = 0.0,
-) -> bool:
-    """Returns whether any layout is valid and fits. The arguments are those of `search`."""
+def can_fit(target: Target, job: Job, gpus: int, space: Space = EVERYTHING) -> bool:
+    """Returns whether any layout of the space is valid on so many GPUs, and fits."""
     least = {} if space.mentions("microbatch") else {"microbatch": (1,)}  # larger ones only take more memory
     lean = space.limited_to(replace(space.abilities, values=space.abilities.values | least))
     try:
-        return search(job, cluster, gpus, stack=stack, space=lean, memory_margin=memory_margin).fits
+        return search_on(target, job, gpus, lean).fits
     except InputError:  # no layout is valid on this many
         return False
 
@@ -109,19 +95,7 @@ def fewest_that_fit(
     return Counts(cluster, lambda gpus: job_on(gpus).batch).fewest(fits, floor, MOST_TIMES_THE_FLOOR * floor)
 
 
-def fewest_gpus(
-    job: Job,
-    cluster: Cluster,
-    at_least: int = 1,
-    *,
-    stack: str | Stack = "jax",
-    space: Space = EVERYTHING,
-    memory_margin: float = 0.0,
-) -> Choice | None:
-    """Returns the best layout on the fewest GPUs that the job fits on, or None. The arguments are those of `search`."""
-
-    def fits(gpus: int) -> bool:
-        return can_fit(job, cluster, gpus, stack=stack, space=space, memory_margin=memory_margin)
-
-    gpus = fewest_that_fit(cluster, space, lambda _: job, fits, at_least)
-    return search(job, cluster, gpus, stack=stack, space=space, memory_margin=memory_margin).winner if gpus else None
+def fewest_gpus(target: Target, job: Job, at_least: int = 1, space: Space = EVERYTHING) -> Choice | None:
+    """Returns the best layout on the fewest GPUs, from `at_least` up, that the job fits on, or None."""
+    gpus = fewest_that_fit(target.cluster, space, lambda _: job, lambda n: can_fit(target, job, n, space), at_least)
+    return search_on(target, job, gpus, space).winner if gpus else None

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..formulas.step import grid_ledger
-from ..hardware.cluster import Cluster
-from ..hardware.stack import Stack
-from ..ledger import Ledger
 from ..pricing.step import Price
+from ..target import Target
 from ..units import Amount
 from ..workload.job import Job
 from ..workload.layout import Layout
@@ -33,25 +31,14 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Scorer:
-    """Prices grids of layouts for one job on one cluster. `memory_margin` is the share of a GPU to keep free."""
+    """Prices grids of layouts of one job by the formulas."""
 
     job: Job
-    cluster: Cluster
-    stack: Stack
-    ideal: bool = False
-    memory_margin: float = 0.0
+    target: Target
 
     def price(self, layouts: Layout) -> Price:
         """Returns the price of the formulas' ledger, in arrays that broadcast as the fields of `layouts` do."""
-        return self.price_of(grid_ledger(self.job, layouts, self.stack))
-
-    def price_of(self, ledger: Ledger) -> Price:
-        """Returns the price of any ledger."""
-        return Price(ledger, self.cluster, self.stack, self.ideal)
-
-    def capacity_bytes(self, price: Price) -> float:
-        """Returns the most memory that a layout may take and still fit."""
-        return price.capacity_bytes - self.memory_margin * self.cluster.gpu.memory_bytes
+        return self.target.price(grid_ledger(self.job, layouts, self.target.stack))
 
 
 def scores(times_s: Amount, memory_bytes: Amount, capacity_bytes: float) -> np.ndarray:

@@ -349,7 +349,7 @@ def test_a_checkpoint_holds_the_optimizers_own_state(flags, bytes_per_param):
 
 def test_tight_memory_is_said_and_is_avoided_when_that_costs_little(tmp_path):
     """On a GPU that the fastest settings just fill, chunking the loss frees much memory for little time."""
-    line, layout = "--model=llama3-8b --tokens=1T --batch=64", "--layout=fsdp=64,zero=3,microbatch=1,remat=full"
+    line, layout = "--model=llama3-8b --tokens=1T --batch=64", "--gpus=64 --only=fsdp=64,zero=3,microbatch=1,remat=full"
     roomy = plan(f"{line} --seq_len=32768 {layout},offload=none")
     memory_gb = (84.9e9 - roomy["predicted"]["capacity_bytes"] + 1.001 * roomy["predicted"]["memory_bytes"]) / 1e9
     (tmp_path / "small.toml").write_text(f'base = "h100"\n[gpu]\nmemory_gb = {memory_gb}')

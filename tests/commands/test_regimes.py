@@ -24,9 +24,9 @@ def test_the_simplest_tie_is_recommended_and_the_others_share_a_line(meshlens):
     document, words = meshlens(f"{line} --format=json").json, meshlens(line).words
     times = {each["name"]: each["step_time_s"] for each in document["reports"]}
     assert document["recommended"].startswith("fsdp=64,") and len(document["too_close"]) > 1
-    gaps = [abs(times[name] - times[document["recommended"]]) for name in document["too_close"]]
-    assert gaps == sorted(gaps)
-    assert f"= {len(gaps)} ties" in words
+    tied_s = [times[name] for name in document["too_close"]]
+    assert tied_s == sorted(tied_s)
+    assert f"= {len(tied_s)} ties" in words
     assert f"Too close to call: {document['too_close'][0].split(',zero')[0]}" in words
 
 

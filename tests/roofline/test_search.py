@@ -6,7 +6,10 @@ from meshlens.roofline.errors import InputError
 from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.report import build_report
-from meshlens.roofline.search import Abilities, Space, complete, fewest_gpus, search
+from meshlens.roofline.search import Abilities, Space, search
+from meshlens.roofline.search.exact import complete
+from meshlens.roofline.search.fewest import fewest_gpus
+from meshlens.roofline.target import Target
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import load_model
@@ -50,8 +53,8 @@ def test_a_stack_is_offered_only_its_schedules(stack, schedules):
     job, space = Job(load_model("llama3-8b"), 64, 4096), Space.parse("cp=1,tp=1").runnable_on(stack)
     piped = search(job, H100, 16, stack=stack, space=space).of_meshes(lambda layouts: layouts.pp > 1)
     assert {each.layout.schedule for each in piped} == schedules
-    assert complete(job, H100, "pp=4,fsdp=4", stack=stack, space=space).winner.layout.schedule in schedules
-    pinned = complete(job, H100, "pp=4,fsdp=4,schedule=dualpipe", stack=stack, space=space)
+    assert complete(Target.of(H100, stack), job, "pp=4,fsdp=4", space=space).winner.layout.schedule in schedules
+    pinned = complete(Target.of(H100, stack), job, "pp=4,fsdp=4,schedule=dualpipe", space=space)
     assert pinned.winner.layout.schedule == "dualpipe"
 
 
@@ -82,7 +85,9 @@ def test_ruling_out_a_stacks_only_schedule_leaves_no_pipeline():
 def test_the_loss_is_chunked_only_where_the_logits_do_not_fit():
     """Gemma's 262,144 logits for each of 32,768 tokens take 34 GB in fp32."""
     job = Job(load_model("gemma3-27b,layers=6"), 8, 32768)
-    roomy, cramped = (complete(job, H100, "fsdp=8,offload=none", memory_margin=margin).winner for margin in (0, 0.6))
+    roomy, cramped = (
+        complete(Target.of(H100, memory_margin=margin), job, "fsdp=8,offload=none").winner for margin in (0, 0.6)
+    )
     assert (roomy.layout.loss_chunks, cramped.layout.loss_chunks, cramped.fits) == (1, 8, True)
 
 
@@ -129,17 +134,17 @@ def test_the_trade_off_gives_up_time_for_memory():
 
 def test_settings_left_out_take_the_best_that_fit():
     job = Job(load_model("llama3-70b"), 64, 8192)
-    choice = complete(job, H100, "fsdp=32,microbatch=2,offload=none").best[0]
+    choice = complete(Target.of(H100), job, "fsdp=32,microbatch=2,offload=none").best[0]
     assert choice.fits
     assert (choice.layout.microbatch, choice.layout.gpus) == (2, 32)
-    assert not complete(job, H100, "fsdp=32,microbatch=2,offload=none,remat=none").best[0].fits
+    assert not complete(Target.of(H100), job, "fsdp=32,microbatch=2,offload=none,remat=none").best[0].fits
 
 
 def test_the_fewest_gpus_hold_the_weights_and_gradients():
     """Offloading leaves 8 bytes a weight, or 564 GB: more than six GPUs have."""
     job = Job(load_model("llama3-70b"), 64, 4096)
     assert not search(job, H100, 4).best[0].fits
-    assert fewest_gpus(job, H100, 4).layout.gpus == 8
+    assert fewest_gpus(Target.of(H100), job, 4).layout.gpus == 8
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ ROUND_ODD_PART = 15  # of a count that is plainly one number, such as 24,576
 GPUS_FOR_A_BATCH = 2**12  # that a batch in tokens is rounded for, while their number is open
 # The options that go into a request as they are.
 _PASSED_ON = (
-    *("params", "stack", "ideal", "memory_margin", "price_per_gpu_hour", "watts_per_gpu", "pue", "epochs"),
+    *("params", "price_per_gpu_hour", "watts_per_gpu", "pue", "epochs"),
     *("deadline_days", "budget_usd", "budget_gpu_hours", "budget_flops", "tokens_per_param", "bytes_per_token"),
 )
 
@@ -251,7 +251,7 @@ class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
         if self.own_run and model and not (self.layout or self.only):  # the user's run as it is, runnable or not
             layout, space = self.own_run.layout(job_for(model, self.own_run.gpus)), Space()
         return Request(
-            cluster=cluster,
+            target=replace(self.target(), cluster=cluster),
             job_for=job_for,
             model=model,
             tokens=self._tokens(model),
@@ -266,7 +266,7 @@ class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
     def _space(self, cluster: Cluster) -> Space:
         space = Space.parse(self.only or "")
         if not (trainer := self.launcher):
-            return space.runnable_on(self.stack)
+            return space.runnable_on(self.target().stack)
         trainer.check_values(space.pins)
         return space.limited_to(Abilities(trainer.title, trainer.searched, partial(trainer.search_rules, cluster)))
 

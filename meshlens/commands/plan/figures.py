@@ -87,11 +87,11 @@ def claim(setup: Setup) -> Claim | None:
     found = Claim(mfu=mfu, verdict="unchecked", predicted_mfu=None, likely_mfu=None, matmul_mfu=matmul_mfu)
     if report and report.fits:
         predicted = setup.mfu_at(setup.tokens_per_s_of(report))
-        likely = Range(predicted / (1 + report.error), predicted * (1 + report.error))
+        likely = Range(*(predicted * report.step_time_s / time_s for time_s in reversed(report.step_time_range_s)))
         found = replace(found, verdict="plausible", predicted_mfu=predicted, likely_mfu=likely)
         if not likely.low <= mfu <= likely.high:
             found = replace(found, verdict="optimistic" if mfu > likely.high else "conservative")
-    return replace(found, verdict="impossible") if mfu > matmul_mfu and not setup.request.ideal else found
+    return replace(found, verdict="impossible") if mfu > matmul_mfu and not setup.request.target.ideal else found
 
 
 def faster(run: TrainingRun) -> tuple[Variant, ...]:
@@ -135,7 +135,7 @@ def larger_domain(run: TrainingRun) -> LargerDomain | None:
     if cluster.topology.kind != "switched" or min(cluster.domain, setup.gpus) <= NODE or setup.basis != "layout":
         return None
     in_nodes = cluster.changed("nvlink", gpus=NODE, gpus_used=NODE)
-    other = TrainingRun(Setup(replace(setup.request, cluster=in_nodes), setup.gpus), run.tokens)
+    other = TrainingRun(Setup(setup.request.on(in_nodes), setup.gpus), run.tokens)
     return LargerDomain(
         gpus=cluster.domain,
         against_gpus=NODE,
@@ -195,7 +195,10 @@ def assumptions(request: Request, job: Job) -> Assumptions:
     reliability, chooses_both = request.reliability, request.question == "model" and not request.tokens
     return Assumptions(
         **{name: getattr(job, name) for name in ("precision", "attention", "optimizer", "lora", "frozen_dtype")},
-        **{name: getattr(request, name) for name in ("stack", "ideal", "layout", "memory_margin")},
+        stack=request.target.stack.name,
+        ideal=request.target.ideal,
+        memory_margin=request.target.memory_margin,
+        layout=request.layout,
         **{name: getattr(request, name) for name in ("price_per_gpu_hour", "watts_per_gpu", "pue")},
         **{name: getattr(reliability, name) for name in ("gpu_mtbf_hours", "restart_s", "storage_bytes_per_s")},
         runnable_on=request.space.abilities.name,
@@ -251,13 +254,13 @@ def _work(run: TrainingRun) -> dict[str, Any]:
 
 def _totals(run: TrainingRun) -> dict[str, tuple[float, Range]]:
     """Each figure with its likely range. It is NaN where the price or the power is unknown."""
-    request, spread = run.setup.request, 1 + run.setup.error
+    request, (shortest, longest) = run.setup.request, run.setup.time_factors
     price = request.price_per_gpu_hour or math.nan
     kw = (request.watts_per_gpu or request.cluster.gpu.watts) * request.pue / 1000
     draw = 1 if request.watts_per_gpu else LOWEST_DRAW
 
     def timed(value: float, lowest: float = 1) -> tuple[float, Range]:
-        return value, Range(value / spread * lowest, value * spread)
+        return value, Range(value * shortest * lowest, value * longest)
 
     hours, all_hours, power_kw = run.gpu_hours, run.gpu_hours_with_failures, kw * run.setup.gpus
     return {
@@ -277,8 +280,8 @@ def _bought(plan: Plan) -> dict[str, Range]:
     """A limit in time buys more or fewer tokens as the pace turns out."""
     if plan.request.tokens or not (plan.request.deadline_days or plan.request.gpu_hours):
         return {}
-    spread = 1 + plan.run.setup.error
-    return {"tokens": Range(plan.run.tokens / spread, plan.run.tokens * spread)}
+    shortest, longest = plan.run.setup.time_factors
+    return {"tokens": Range(plan.run.tokens / longest, plan.run.tokens / shortest)}
 
 
 def _envelope(run: TrainingRun) -> Envelope:

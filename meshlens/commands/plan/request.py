@@ -8,6 +8,7 @@ from typing import Literal
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import Cluster
 from meshlens.roofline.search.space import Space
+from meshlens.roofline.target import Target
 from meshlens.roofline.units import show_count
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.models.shape import Model
@@ -31,12 +32,11 @@ class Request:
         tokens_per_param: The ratio that counts as compute-optimal.
         mfu: A claimed share of the bf16 peak, which replaces the predicted pace.
         layout: A layout as it is written, whose open settings are searched within `space`.
-        quick: Has no effect, since every search is exact.
         pue: The building's power over that of its computers.
         bytes_per_token: Of the training data, as it is read from storage.
     """
 
-    cluster: Cluster
+    target: Target
     job_for: Callable[[Model, int], Job]
     model: Model | None = None
     params: float | None = None
@@ -53,10 +53,6 @@ class Request:
     mfu: float | None = None
     layout: str | None = None
     space: Space = field(default_factory=Space)
-    quick: bool = False
-    stack: str = "jax"
-    ideal: bool = False
-    memory_margin: float = 0.0
 
     price_per_gpu_hour: float | None = None
     watts_per_gpu: float | None = None
@@ -76,6 +72,15 @@ class Request:
             )
         if not (self.model or self.params or self.limited):
             raise InputError("plan needs a model, as in --model=llama3-70b or --params=70B.")
+
+    @property
+    def cluster(self) -> Cluster:
+        """The hardware."""
+        return self.target.cluster
+
+    def on(self, cluster: Cluster) -> "Request":
+        """Returns the same request on other hardware."""
+        return replace(self, target=replace(self.target, cluster=cluster))
 
     @property
     def limited(self) -> bool:

@@ -3,16 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.formulas.step import formula_ledger
-from meshlens.roofline.hardware.stack import load_stack
-from meshlens.roofline.pricing.confidence import TOO_CLOSE, tight_bytes
-from meshlens.roofline.report import Report, build_report
+from meshlens.roofline.report import Report
 from meshlens.roofline.search import fewest
-from meshlens.roofline.search.exact import Found, complete, search
-from meshlens.roofline.search.scores import Choice, Scorer
+from meshlens.roofline.search.exact import complete, search_on
+from meshlens.roofline.search.recommendation import recommended_choice
+from meshlens.roofline.search.scores import Choice
 from meshlens.roofline.units import DAY_S, GB
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.models.shape import Model
@@ -21,30 +19,18 @@ from meshlens.roofline.workload.rules import check_gpus, check_precision
 from .failures import Recovery, Reliability
 from .request import Request, stand_in
 
-# The layout that a run is planned with, and whether it has any that fits.
-
 
 def best_layout(request: Request, job: Job, gpus: int) -> Choice:
-    """Returns the fastest layout that fits, unless that is tight and one with room is too close to tell from it."""
-    found = _search(request, job, gpus)
-    price = Scorer(job, request.cluster, load_stack(request.stack), request.ideal).price(found.winner.layout)
-    if not found.winner.fits or found.winner.memory_bytes <= tight_bytes(price):
-        return found.winner
-    return next(iter(found.ties(TOO_CLOSE, tight_bytes(price))), found.winner)
-
-
-def _search(request: Request, job: Job, gpus: int) -> Found:
-    how: dict[str, Any] = {name: getattr(request, name) for name in ("stack", "ideal", "space", "memory_margin")}
+    """Returns the layout that `sweep` recommends by the formulas, for the request's space or written layout."""
     if request.layout:
-        return complete(job, request.cluster, request.layout, gpus=gpus, **how)
-    return search(job, request.cluster, gpus, **how)
+        return complete(request.target, job, request.layout, gpus=gpus, space=request.space).winner
+    return recommended_choice(search_on(request.target, job, gpus, request.space))
 
 
 def can_fit(request: Request, job: Job, gpus: int, *, offload: bool = True) -> bool:
     """Returns whether any layout in the request's space fits. Without `offload`, it may not use the host's memory."""
     space = request.space if offload else request.space.narrowed({"offload": ("none",)})
-    margin = request.memory_margin
-    return fewest.can_fit(job, request.cluster, gpus, stack=request.stack, space=space, memory_margin=margin)
+    return fewest.can_fit(request.target, job, gpus, space)
 
 
 GUESSED_MFU = 0.4
@@ -107,15 +93,7 @@ class Setup:
             if request.mfu and not request.layout:
                 return None
             raise
-        return build_report(
-            formula_ledger(job, layout, request.stack),
-            request.cluster,
-            stack=request.stack,
-            ideal=request.ideal,
-            job=job,
-            layout=layout,
-            memory_margin=request.memory_margin,
-        )
+        return request.target.report(formula_ledger(job, layout, request.target.stack), job, layout, findings=False)
 
     @cached_property
     def timed(self) -> Report | None:
@@ -123,7 +101,7 @@ class Setup:
         cluster = self.request.cluster
         if not self.report or self.report.fits or cluster.gpu.memory_bytes >= UNLIMITED_GB * GB:
             return self.report
-        return Setup(replace(self.request, cluster=cluster.changed("gpu", memory_gb=UNLIMITED_GB)), self.gpus).report
+        return Setup(self.request.on(cluster.changed("gpu", memory_gb=UNLIMITED_GB)), self.gpus).report
 
     @property
     def basis(self) -> str:
@@ -133,9 +111,12 @@ class Setup:
         return "layout" if self.timed is self.report else "unlimited memory"
 
     @property
-    def error(self) -> float:
-        """The share by which the pace is likely to be off, at most. A given MFU has none."""
-        return 0.0 if self.request.mfu or not self.timed else self.timed.error
+    def time_factors(self) -> tuple[float, float]:
+        """The ends of a step's likely time, as multiples of the predicted one. A given MFU has no range."""
+        if self.request.mfu or not self.timed:
+            return 1.0, 1.0
+        shortest_s, longest_s = self.timed.step_time_range_s
+        return shortest_s / self.timed.step_time_s, longest_s / self.timed.step_time_s
 
     def tokens_per_s_of(self, report: Report) -> float:
         """Returns the pace of a step. A stand-in's is scaled to the size that it stands for."""

@@ -84,7 +84,7 @@ def _too_close(sweep: Sweep, best: Candidate) -> str:
     if not others:
         return ""
     named = listed([*others[:NAMED], *([f"{len(others) - NAMED} more"] if others[NAMED:] else [])], "; ")
-    if sweep.problem.ideal:
+    if sweep.problem.target.ideal:
         return f"Too close to call: on ideal hardware it ties with {named}."
     roomy = " that have room in memory" if any(map(sweep.is_tight, sweep.ties)) and not best.tight else ""
     scaled = ", once formulas are scaled as the compiled rows were" if _drift_matters(sweep) else ""

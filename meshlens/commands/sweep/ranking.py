@@ -8,13 +8,21 @@ from operator import attrgetter
 import numpy as np
 
 from meshlens.candidates import Candidate, Problem
-from meshlens.roofline.pricing.confidence import TOO_CLOSE as TOO_CLOSE
 from meshlens.roofline.pricing.confidence import tight_bytes
 from meshlens.roofline.report import Report
 from meshlens.roofline.result import Result
 from meshlens.roofline.search.exact import Found
 from meshlens.roofline.search.fewest import fewest_gpus
-from meshlens.roofline.search.recommendation import complexity, is_plain, kind, landmark
+from meshlens.roofline.search.recommendation import (
+    complexity,
+    is_plain,
+    landmark,
+    recommend,
+    roomier_tie,
+    tie_margin,
+    ties,
+    used_axes,
+)
 from meshlens.roofline.search.scores import Choice
 from meshlens.roofline.search.space import Space
 
@@ -27,7 +35,6 @@ CHALLENGERS, CHALLENGES = 2, 2  # then so many formula rows that may overtake th
 WORTH_A_COMPILE = 0.01  # the lead that such a row has to promise
 REPORTS, DRAWN_ROWS = 20, 500  # in the JSON and on a page, unless the user says
 FEW_MORE = 10  # a list that is only so much longer than was asked for is shown whole
-EXACT_TIE = 1e-9  # on ideal hardware, which has no error
 
 _by_score = attrgetter("score")
 
@@ -58,13 +65,13 @@ class Sweep(Result):
     @classmethod
     def over(cls, problem: Problem, space: Space, leaders: int | None = None) -> "Sweep":
         """Ranks meshes by the formulas: all of a space, or so many `leaders`, their ties and the plain ones."""
-        found, margin = problem.search(space), _tie_margin(problem)
+        found, margin = problem.search(space), tie_margin(problem.target.ideal)
         found.settle(leaders or found.meshes, margin, meshes=is_plain, frontier=True)
         best = found.leaders(leaders or found.meshes, margin)
         rows = [Candidate(problem, choice, space) for choice in dict.fromkeys([*best, *found.of_meshes(is_plain)])]
-        sweep = cls(problem, rows, found.searched, found.frontier, space, found=found, ranked=len(best))
-        plainer = plainer_settings(found, sweep.ties, margin)
-        return replace(sweep, rows=sorted(rows + plainer, key=_by_score)) if plainer else sweep
+        if roomier := roomier_tie(found):
+            rows = sorted([*rows, Candidate(problem, roomier, space, roomier=True)], key=_by_score)
+        return cls(problem, rows, found.searched, found.frontier, space, found=found, ranked=len(best))
 
     @classmethod
     def of(cls, problem: Problem, layouts: Sequence[str]) -> "Sweep":
@@ -191,8 +198,8 @@ class Sweep(Result):
 
     @cached_property
     def _drift_by_kind(self) -> dict[tuple[str, ...], float]:
-        kinds = {kind(row.layout) for row in self._confirmed}
-        return {each: _drift([row for row in self._confirmed if kind(row.layout) == each]) for each in kinds}
+        kinds = {used_axes(row.layout) for row in self._confirmed}
+        return {each: _drift([row for row in self._confirmed if used_axes(row.layout) == each]) for each in kinds}
 
     @property
     def challengers(self) -> list[Candidate]:
@@ -200,38 +207,47 @@ class Sweep(Result):
         to_beat_s = self._confirmed[0].figures.step_time_s * (1 - WORTH_A_COMPILE) if self._confirmed else 0
         ahead: dict[tuple[str, ...], Candidate] = {}
         for row in (row for row in self.rows if row.figures.fits and not row.tried):
-            if row.figures.step_time_s * self._drift_by_kind.get(kind(row.layout), 1) < to_beat_s:
-                ahead.setdefault(kind(row.layout), row)
+            if row.figures.step_time_s * self._drift_by_kind.get(used_axes(row.layout), 1) < to_beat_s:
+                ahead.setdefault(used_axes(row.layout), row)
         return list(ahead.values())
 
     def expected_s(self, row: Candidate) -> float:
         """Returns a step time that compares fairly with those of the compiled rows."""
-        return row.figures.step_time_s * (1 if row.ledger else self._drift_by_kind.get(kind(row.layout), self.drift))
+        return row.figures.step_time_s * (
+            1 if row.ledger else self._drift_by_kind.get(used_axes(row.layout), self.drift)
+        )
 
     @cached_property
     def ties(self) -> list[Candidate]:
         """The rows that fit and that the model cannot tell from the fastest, fastest first."""
-        return self._ties_among(row for row in self.rows if row.figures.fits)
+        return ties((row for row in self.rows if row.figures.fits), self.expected_s, self.tie_margin)
 
-    def _ties_among(self, rows: Iterable[Candidate]) -> list[Candidate]:
-        ranked = sorted(rows, key=self.expected_s)
-        slowest_s = self.expected_s(ranked[0]) * (1 + _tie_margin(self.problem)) if ranked else 0
-        return [row for row in ranked if self.expected_s(row) <= slowest_s]
+    @property
+    def tie_margin(self) -> float:
+        """The share by which a row may be slower than the fastest, and still tie with it."""
+        return tie_margin(self.problem.target.ideal)
 
     @cached_property
     def recommended(self) -> Candidate | None:
-        """The simplest of the ties. One with room in memory comes before one that is tight."""
-        return min(
+        """The simplest of the ties. Those that are tight in memory, or that failed to compile, come last."""
+        return recommend(
             self.ties,
-            key=lambda row: (self.is_tight(row), bool(row.compile_error), complexity(row.layout)),
-            default=None,
+            cost=self.expected_s,
+            complexity=lambda row: complexity(row.layout),
+            risk=lambda row: (self.is_tight(row), bool(row.compile_error)),
+            margin=self.tie_margin,
         )
 
     @cached_property
     def fallback(self) -> Candidate | None:
-        """What to run if a tight layout does not fit: of the fastest with room, a compiled and simple one."""
-        safe = self._ties_among(row for row in (*self._confirmed, *self.trade_offs) if not self.is_tight(row))
-        return min(safe, key=lambda row: (not row.ledger, complexity(row.layout), row.score), default=None)
+        """What to run if a tight layout does not fit: the same rule among those with room, compiled ones first."""
+        return recommend(
+            (row for row in (*self._confirmed, *self.trade_offs) if not self.is_tight(row)),
+            cost=self.expected_s,
+            complexity=lambda row: complexity(row.layout),
+            risk=lambda row: not row.ledger,
+            margin=self.tie_margin,
+        )
 
     def is_tight(self, row: Candidate) -> bool:
         """Returns whether a row is too near the capacity to be sure that it fits. This needs no report of its own."""
@@ -239,9 +255,8 @@ class Sweep(Result):
 
     @property
     def too_close(self) -> list[Candidate]:
-        """The other ties, nearest in time to the recommended one first."""
-        others = (row for row in self.ties if row is not self.recommended)
-        return sorted(others, key=lambda row: abs(self.expected_s(row) - self.expected_s(self.leader)))
+        """The other ties, fastest first."""
+        return [row for row in self.ties if row is not self.recommended]
 
     @cached_property
     def fewest(self) -> Choice | None:
@@ -249,14 +264,7 @@ class Sweep(Result):
         if self.recommended:
             return None
         problem, at_least = self.problem, self.problem.gpus + (not self.written)
-        space, margin = problem.runnable(self.space), problem.memory_margin
-        return fewest_gpus(
-            problem.job, problem.cluster, at_least, stack=problem.stack, space=space, memory_margin=margin
-        )
-
-
-def _tie_margin(problem: Problem) -> float:
-    return EXACT_TIE if problem.ideal else TOO_CLOSE
+        return fewest_gpus(problem.target, problem.job, at_least, problem.runnable(self.space))
 
 
 def _tried(row: Candidate) -> bool:
@@ -265,29 +273,6 @@ def _tried(row: Candidate) -> bool:
 
 def _drift(rows: Sequence[Candidate]) -> float:
     return float(np.median([row.figures.step_time_s / row.choice.step_time_s for row in rows])) if rows else 1.0
-
-
-def plainer_settings(found: Found, ties: Sequence[Candidate], margin: float) -> list[Candidate]:
-    """Returns settings for the tied meshes that have room in memory and need no offloading, if they still tie.
-
-    A mesh's fastest settings tend to fill its memory, and slightly slower ones may be much safer.
-    There is nothing to add if the simplest of the `ties` is already safe.
-
-    Args:
-        found: The search that they came from.
-        ties: The candidates that tie, fastest first.
-        margin: The share by which a layout may be slower than the fastest, and still tie.
-    """
-    simplest = min(ties, key=lambda row: complexity(row.layout)[1:], default=None)
-    if not simplest or not (simplest.tight or simplest.layout.offload != "none"):
-        return []
-    problem, space = simplest.problem, simplest.space
-    pinned = "offload" in space.pins
-    roomy_bytes = min(tight_bytes(simplest.report.price), simplest.report.capacity_bytes)
-    tying = found.ties(margin, roomy_bytes, lambda layouts: (layouts.offload == "none") | pinned)
-    plainest = min(tying, key=lambda choice: complexity(choice.layout), default=None)
-    is_new = plainest and all(plainest.layout != row.layout for row in ties)
-    return [Candidate(problem, plainest, space, roomier=True)] if plainest and is_new else []
 
 
 # A sweep at each of several GPU counts, batches, sequence lengths or clusters.

@@ -18,6 +18,7 @@ from meshlens.roofline.report import Report
 from meshlens.roofline.search.exact import Found
 from meshlens.roofline.search.scores import Choice
 from meshlens.roofline.search.space import Space
+from meshlens.roofline.target import Target
 from meshlens.roofline.units import Amount, spread
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import AXES, Layout
@@ -262,7 +263,7 @@ def _cell(report: Report, job: Job, layout: Layout, scale: float, space: Space) 
     mesh = Space.of({key: getattr(layout, key) for key in (*AXES, "ep", "etp", "order")})
     try:
         job = replace(job, batch=ranks * math.ceil(sequences), seq_len=seq_len)
-        problem = Problem(job, report.cluster, report.gpus, price.stack.name, price.ideal, report.memory_margin)
+        problem = Problem(job, Target(report.cluster, price.stack, price.ideal, report.memory_margin), report.gpus)
         best = problem.search(replace(space, pins=space.pins | mesh.pins)).winner
     except InputError:
         return None

@@ -71,7 +71,7 @@ def job_text(problem: Problem) -> str:
 def assumptions(problem: Problem) -> str:
     """Lists the precision, the stack, and whatever else is unusual."""
     job = problem.job
-    unusual = ["naive attention"] * (job.attention == "naive") + ["ideal hardware"] * problem.ideal
+    unusual = ["naive attention"] * (job.attention == "naive") + ["ideal hardware"] * problem.target.ideal
     others = [f"--{name}={text}" for name, text in problem.options if name not in _IN_THE_HEADING]
     return ", ".join([job.precision, f"{problem.stack} stack", *unusual, *others])
 
