@@ -15,13 +15,15 @@ from meshlens.roofline.report import Report
 from meshlens.roofline.target import Target
 from meshlens.roofline.units import parse_count
 from meshlens.roofline.workload.rules import check_gpus, divisors
-from meshlens.sharding.compiler.compiling import compile_step, program_ledger, target_of
-from meshlens.sharding.compiler.program import first_line
+from meshlens.sharding.compiler.compiling import program_task, target_of
+from meshlens.sharding.compiler.program import CompileError, first_line
+from meshlens.sharding.compiler.tasks import run_tasks
+from meshlens.sharding.compiler.workers import FOR_PROGRAMS, POOL
 from meshlens.sharding.findings.marking import mark_waste
 from meshlens.sharding.hlo.declared import Declared
 from meshlens.sharding.hlo.files import Backend, dump_target, load_text
 from meshlens.sharding.hlo.parser import parse_module
-from meshlens.sharding.hlo.reading import read_module
+from meshlens.sharding.hlo.reading import platform_of, read_module
 
 from .programs import ProgramSweep, rank
 
@@ -126,7 +128,8 @@ def analyze(
             arguments with `functools.partial`.
         args: Pytrees of arrays or `ShapeDtypeStruct`s, sharded on a `Mesh` or an `AbstractMesh` of any size.
         cluster: A preset or a TOML file.
-        compiler: `host` for XLA's partitioner, or `cuda` for its whole GPU compiler.
+        compiler: `cuda` for XLA's whole GPU compiler, or `host` for its partitioner and our model of the rest.
+            `auto` is `cuda` for NVIDIA's GPUs where a CUDA plugin is installed.
         stack: Whose calibrated rates to use.
         ideal: Whether to take peak rates, no latency and full overlap.
         compiler_options: XLA's options, over the function's own.
@@ -138,10 +141,18 @@ def analyze(
     Example:
         >>> meshlens.analyze(train_step, state, batch, cluster="h100").step_time_s
     """
-    pricing, declared = Target.of(cluster, stack, ideal), Declared.of(kernel_costs, loop_counts)
-    gpu = pricing.cluster.gpu
-    compiled = compile_step(fn, args, compiler=compiler, gpu=gpu, options=compiler_options, timeout_s=timeout_s)
-    return pricing.report(program_ledger(compiled, declared, pricing.nvidia))
+    target, declared = Target.of(cluster, stack, ideal), Declared.of(kernel_costs, loop_counts)
+    target_of(compiler, target.cluster.gpu)  # refuses a wrong name before the trace
+    POOL.prepare(FOR_PROGRAMS)  # the worker imports JAX while we trace
+    from meshlens.sharding.compiler.lowering import lower
+
+    program = lower(fn, args)
+    program = replace(program, options=program.options | (compiler_options or {}))
+    task = program_task(program, compiler, target.cluster.gpu, declared)
+    (outcome,) = run_tasks([task], timeout_s=math.inf if timeout_s is None else timeout_s)
+    if not outcome.ledger:
+        raise CompileError(outcome.failure or "")
+    return target.report(outcome.ledger)
 
 
 @naming_keywords()
@@ -167,7 +178,7 @@ def analyze_file(
     module = parse_module(text)
     hardware, choice = (given, ()) if given else cluster_of(dump_target(path, module))
     pricing = Target.of(hardware, stack, ideal)
-    ledger = mark_waste(module, read_module(module, mesh=axes, declared=declared, nvidia=pricing.nvidia))
+    ledger = mark_waste(module, read_module(module, mesh=axes, declared=declared, platform=platform_of(hardware.gpu)))
     return pricing.report(replace(ledger, notes=(*notes, *choice, *ledger.notes)))
 
 

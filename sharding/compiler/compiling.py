@@ -1,10 +1,18 @@
-"""Compiles a JAX program for a cluster on a machine with no accelerator, and reads its ledger."""
+"""Compiles a JAX program for a cluster on a machine with no accelerator, and reads its ledger.
 
+function ─ lowering ─► Program ─ host or cuda, in a worker ─► Compiled ─ sharding.hlo ─► Ledger
+
+Only the functions that run in a worker import JAX.
+"""
+
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from meshlens.roofline.errors import InputError, unknown
+from meshlens.roofline.hardware.chip import Gpu
+from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.ledger import Ledger
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
@@ -12,24 +20,38 @@ from meshlens.roofline.workload.layout import Layout
 from ..findings.marking import mark_waste
 from ..hlo.declared import Declared
 from ..hlo.parser import parse_module
-from ..hlo.reading import Reading, Source, read_module
-from .program import Compiled, CompileError, Program, XlaMemory
+from ..hlo.reading import Platform, Reading, Source, platform_of, read_module
+from . import cuda
+from .flags import TRAINING_FLAGS
+from .program import Compiled, Program, XlaMemory
+from .tasks import Task
 from .workers import FOR_PROGRAMS, POOL
 
-if TYPE_CHECKING:
-    from meshlens.roofline.hardware.chip import Gpu
+COMPILERS = ("auto", "host", "cuda")
 
 
-# Compiling JAX programs for GPU clusters on a machine with no GPU.
-#
-# Importing this loads neither JAX nor NumPy, so that a worker can be started before anything else.
-#
-# function ─ lowering ─► Program ─ host or cuda, in a worker ─► Compiled ─ sharding.hlo ─► Ledger
+def program_task(program: Program, compiler: str, gpu: Gpu, declared: Declared | None = None) -> Task:
+    """Returns the task that compiles a user's lowered program for `gpu` and reads its ledger.
+
+    Under `auto`, a program that the cuda compiler cannot compile goes to the host compiler, with a note.
+    """
+    target, platform = target_of(compiler, gpu), platform_of(gpu)
+    task = Task.of(_compiled_ledger, program, target, declared, platform)
+    if target and compiler == "auto":
+        return replace(task, fallback=Task.of(_compiled_ledger, program, None, declared, platform))
+    return task
 
 
-__all__ = ["COMPILERS", "CompileError", "Compiled", "compile_step"]
+def _compiled_ledger(program: Program, target: str | None, declared: Declared | None, platform: Platform) -> Ledger:
+    if platform == "cuda" and not target and (ignored := _gpu_options(program)):
+        note = f"The host compiler does not apply the GPU's options {ignored}. The cuda compiler does."
+        program = replace(program, notes=(*program.notes, note))
+    ledger = program_ledger(compile_program(program, target), declared, platform)
+    return ledger if platform == "tpu" else replace(ledger, memory_fraction=program.memory_fraction)
 
-COMPILERS = ("host", "cuda")
+
+def _gpu_options(program: Program) -> str:
+    return ", ".join(option for option in program.flags | program.options if option.startswith("xla_gpu_"))
 
 
 def compile_step(
@@ -37,7 +59,7 @@ def compile_step(
     args: Sequence[Any],
     *,
     compiler: str = "host",
-    gpu: "Gpu | None" = None,
+    gpu: Gpu | None = None,
     options: dict[str, Any] | None = None,
     timeout_s: float | None = None,
 ) -> Compiled:
@@ -56,52 +78,44 @@ def compile_step(
         return worker.call(compile_program, program, target, timeout_s=timeout_s)
 
 
-def target_of(compiler: str, gpu: "Gpu | None") -> str | None:
-    """Returns all that a compile knows of the hardware: the plugin and the GPU as text, or None on the host route."""
+def target_of(compiler: str, gpu: Gpu | None) -> str | None:
+    """Returns all that a compile knows of the hardware: the plugin and the GPU as text, or None on the host route.
+
+    `auto` is `cuda` where that can compile for `gpu`, and otherwise `host`. `$MESHLENS_COMPILER` can choose instead.
+    """
+    if compiler == "auto":
+        compiler = os.environ.get("MESHLENS_COMPILER") or compiler
     if compiler not in COMPILERS:
         raise unknown("compiler", compiler, COMPILERS)
-    if compiler == "host":
+    try:
+        return None if compiler == "host" else cuda.target_text(gpu or load_cluster("h100").gpu)
+    except InputError:
+        if compiler == "cuda":
+            raise
         return None
-    from meshlens.roofline.hardware.cluster import load_cluster
-
-    from . import cuda
-
-    gpu = gpu or load_cluster("h100").gpu
-    if not gpu.compute_capability:
-        raise InputError(f"The cuda compiler is for NVIDIA's GPUs, not for the {gpu.name}. Use --compiler=host.")
-    return f"# {cuda.plugin_version()}\n{cuda.target_config(gpu)}"
 
 
 def compile_program(program: Program, target: str | None) -> Compiled:
     """Compiles a lowered program in this process, which must be a worker. `target` is from `target_of`."""
-    from . import cuda
     from .host import partition
 
-    if target:
-        return cuda.compile_for_gpu(program, target)
-    if ignored := ", ".join(option for option in program.options if option.startswith("xla_gpu_")):
-        note = f"The host compiler does not apply the GPU's options {ignored}. The cuda compiler does."
-        program = replace(program, notes=(*program.notes, note))
-    return partition(program)
+    return cuda.compile_for_gpu(program, target) if target else partition(program)
 
 
-# From a compiled program to its ledger, with its waste marked.
-
-
-def read_compiled(compiled: Compiled, declared: Declared | None = None, nvidia: bool = True) -> Reading:
+def read_compiled(compiled: Compiled, declared: Declared | None = None, platform: Platform = "cuda") -> Reading:
     """Reads a compiled module, and marks the waste that its structure and XLA's warnings show.
 
-    `declared` and `nvidia` are as in `read_module`.
+    `declared` and `platform` are as in `read_module`.
     """
     module = parse_module(compiled.text)
     source: Source = "cuda" if compiled.memory else "host"
-    reading = read_module(module, mesh=compiled.mesh or None, source=source, declared=declared, nvidia=nvidia)
+    reading = read_module(module, mesh=compiled.mesh or None, source=source, declared=declared, platform=platform)
     return replace(reading, ledger=mark_waste(module, reading, log=compiled.log, arguments=compiled.arguments))
 
 
-def program_ledger(compiled: Compiled, declared: Declared | None = None, nvidia: bool = True) -> Ledger:
+def program_ledger(compiled: Compiled, declared: Declared | None = None, platform: Platform = "cuda") -> Ledger:
     """Returns the ledger of any compiled function. On the cuda route its memory is XLA's own count."""
-    reading = read_compiled(compiled, declared, nvidia)
+    reading = read_compiled(compiled, declared, platform)
     memory = _xla_memory(compiled.memory, reading) if compiled.memory else reading.ledger.memory
     return replace(reading.ledger, memory=memory, notes=(*compiled.notes, *reading.ledger.notes))
 
@@ -119,13 +133,13 @@ def compile_layout(job: Job, layout: Layout, target: str | None) -> Compiled:
 
 
 def compile_in_worker(fn: Callable[..., Any], args: Sequence[Any], target: str | None) -> Compiled:
-    """Traces and compiles `fn(*args)` in this process, which must be a worker. `target` is from `target_of`."""
+    """Traces a built-in step and compiles it with the flags that its launch prints. Only a worker can call this."""
     import jax
 
     from .lowering import lower
 
     try:
-        return compile_program(lower(fn, args), target)
+        return compile_program(replace(lower(fn, args), flags=TRAINING_FLAGS), target)
     finally:
         jax.clear_caches()  # or a long sweep's worker keeps every trace
 

@@ -2,24 +2,22 @@
 
 import re
 import sys
+from dataclasses import replace
 from importlib import metadata
 from typing import Any, NamedTuple
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.chip import Gpu
 
-from .flags import XLA_FLAGS
 from .program import Compiled, CompileError, Program, first_line
 from .workers import worker_log
 
 MIB = 2**20
-# The flags that users are given, and the newer names of two. A version of XLA that lacks one goes without it.
-TRAINING_FLAGS: dict[str, Any] = XLA_FLAGS | {
-    f"xla_gpu_pipeline_{kind}": "COLLECTIVE_PIPELINING_MODE_ON" for kind in ("all_reduce", "reduce_scatter")
-}
 # Nothing can be timed without a GPU, and the machine code is thrown away.
 _DEVICELESS_FLAGS: dict[str, Any] = {
     "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,  # the autotuner would choose between Triton and cuBLAS for each matmul
+    "xla_gpu_enable_command_buffer": "",
     "xla_gpu_mock_custom_calls": True,  # a kernel whose library is missing keeps its place in the schedule
     "xla_gpu_disable_gpuasm_optimizations": True,
     "xla_llvm_disable_expensive_passes": True,
@@ -50,15 +48,24 @@ def plugin_version() -> str:
     if sys.platform != "linux":
         raise InputError("The cuda compiler exists for Linux only. Use the host compiler here.")
     wanted = metadata.version("jaxlib")
-    for name in ("jax-cuda12-pjrt", "jax-cuda13-pjrt"):
-        for found in metadata.distributions(name=name):
-            if found.version == wanted:
-                return f"{name} {found.version}"
-            plugin = name.replace("pjrt", "plugin")
-            raise InputError(f"{name} is {found.version}, but JAX is {wanted}. Run: pip install '{plugin}=={wanted}'")
+    names = ("jax-cuda13-pjrt", "jax-cuda12-pjrt")
+    installed = {name: found.version for name in names for found in metadata.distributions(name=name)}
+    for name, version in installed.items():
+        if version == wanted:
+            return f"{name} {version}"
+    for name, version in installed.items():
+        plugin = name.replace("pjrt", "plugin")
+        raise InputError(f"{name} is {version}, but JAX is {wanted}. Run: pip install '{plugin}=={wanted}'")
     raise InputError(
         "The cuda compiler is not installed. Run: pip install 'meshlens[cuda]' (about 550 MB; it needs no GPU)."
     )
+
+
+def target_text(gpu: Gpu) -> str:
+    """Returns the plugin's version and the GPU's description. Raises `InputError` if no plugin compiles for it."""
+    if not gpu.compute_capability:
+        raise InputError(f"The cuda compiler is for NVIDIA's GPUs, not for the {gpu.name}. Use --compiler=host.")
+    return f"# {plugin_version()}\n{target_config(gpu)}"
 
 
 def target_config(gpu: Gpu) -> str:
@@ -91,15 +98,19 @@ def compile_for_gpu(program: Program, target: str) -> Compiled:
 
     from . import xla
 
-    devices, defaults = _devices(program.devices, target), dict(TRAINING_FLAGS)
+    devices, flags = _devices(program.devices, target), dict(program.flags)
     while True:
         try:
-            text, memory = xla.compile_for_devices(program, devices, defaults | _DEVICELESS_FLAGS | program.options)
-            return Compiled.of(program, text, worker_log(), memory)
+            text, memory = xla.compile_for_devices(program, devices, flags | _DEVICELESS_FLAGS | program.options)
+            break
         except jax.errors.JaxRuntimeError as error:
-            lacking = re.search(r"No such compile option: '(\w+)'", str(error))
-            if not lacking or defaults.pop(lacking[1], None) is None:
+            refused = re.search(r"(?:No such compile option: '|While setting option '?)(\w+)", str(error))
+            if not refused or flags.pop(refused[1], None) is None:
                 raise CompileError(_explained(str(error))) from None
+    if left_out := ", ".join(name for name in program.flags if name not in flags):
+        note = f"XLA {jax.__version__} does not take these of the run's XLA_FLAGS, so they are left out: {left_out}."
+        program = replace(program, notes=(*program.notes, note))
+    return Compiled.of(program, text, worker_log(), memory)
 
 
 def _devices(count: int, target: str) -> list[Any]:
@@ -115,5 +126,5 @@ def _explained(problem: str) -> str:
     if re.search(r"ptxas|libdevice", problem):
         hint = " Install NVIDIA's assembler: pip install nvidia-cuda-nvcc-cu12"
     elif re.search(r"No FFI handler|No registered implementation|(?i:dnn)|driver|mosaic_gpu", problem):
-        hint = " The program calls a kernel that needs a real GPU's libraries: use the host compiler."
+        hint = " It calls a kernel that needs a real GPU's libraries, which the host compiler does not."
     return first_line(f"XLA's GPU compiler refused the program: {problem}").rstrip(".") + "." + hint

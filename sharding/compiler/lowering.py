@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,44 +21,51 @@ from jaxlib.mlir.dialects import sdy
 from meshlens.roofline.errors import InputError
 
 from ..hlo.module import Argument
-from . import kernels, partitioned, private
+from . import flags, kernels, private
 from .devices import Device, start_quietly
-from .kernels import stand_ins
+from .libraries.hooks import standing_in
+from .library_kernels import lower_kernel
+from .partitioned import Partitioner
 from .program import Program
-from .propagation import SHARDING
-
-# From a jaxpr to StableHLO for GPUs, and from that to a value that can pass to a worker.
-
+from .propagation import SHARDING, notes_of
 
 # Lowered for CPUs, a ragged dot would become a dense one with many times the FLOPs.
 PLATFORMS = ("cuda",)
 _LOWER = jax.stages.Traced.lower  # as it is before a script's stand-ins replace it
-_CALLBACKS = "The program calls back into Python. The time that takes, and what is only printed, are not counted."
+_ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+_NUMBERS = (bool, int, float, complex)
+# JAX keeps each trace under this setting, so that a later real call does not get one with our stand-ins in it.
+_WITH_STAND_INS = jax.make_user_context(False)
+_real_pmap_devices = private.pmap_devices
 
 
-def lower_jaxpr(jaxpr: Any, lower_with: Callable[[Any], Any]) -> Any:
+def lower_jaxpr(jaxpr: Any, lower_with: Callable[[Any], Any], opaque: bool = True) -> Any:
     """Returns JAX's lowering of `jaxpr`, with our rules for the primitives that would need a real device.
 
-    `lower_with` is JAX's own lowering of it, as a function of the `LoweringParameters`.
+    Args:
+        jaxpr: The closed jaxpr.
+        lower_with: JAX's own lowering of it, as a function of the `LoweringParameters`.
+        opaque: Whether a library's kernel becomes a custom call that is split for the shardings of this lowering.
+            Otherwise it is its plain-JAX reference, which XLA can split in any way.
     """
-    primitives = {equation.primitive for equation in kernels.equations(jaxpr)}
-
-    def lowered(partitioning_rule: Callable[..., Any]) -> Any:
-        rules = kernels.RULES | {"custom_partitioning": partitioning_rule}
-        overrides = tuple((each, rules[each.name]) for each in primitives if each.name in rules)
-        with private.replaced(needs_devices=lambda jaxpr: False):
-            return lower_with(private.LoweringParameters(override_lowering_rules=overrides or None))
-
-    lowering = lowered(partitioned.survey)
-    if any(each.name == "custom_partitioning" for each in primitives):
-        return lowered(partitioned.final_rule(lowering.stablehlo()))
+    partitioner, pallas = Partitioner(), partial(kernels.lower_pallas_call, kernels.Sparsity(jaxpr))
+    rules: dict[str, Any] = dict.fromkeys(kernels.CALLBACKS, kernels.lower_callback)
+    rules |= {"pallas_call": pallas, "mpmd_map": pallas, "custom_partitioning": partitioner.custom_partitioning}
+    if opaque:
+        rules["library_kernel"] = partial(lower_kernel, partitioner)
+    # The lowering of one primitive can use another that the jaxpr does not show.
+    primitives = {*private.lowering_rules, *(equation.primitive for equation in kernels.equations(jaxpr))}
+    overrides = tuple((primitive, rules[primitive.name]) for primitive in primitives if primitive.name in rules)
+    with private.replaced(needs_devices=lambda jaxpr: False):
+        lowering = lower_with(private.LoweringParameters(override_lowering_rules=overrides))
+    partitioner.finish(lowering.stablehlo())
     return lowering
 
 
-def lower_trace(trace: Any) -> Any:
+def lower_trace(trace: Any, opaque: bool = True) -> Any:
     """Returns `lower_jaxpr`'s lowering of what `jit(...).trace` gave."""
     lower = partial(_LOWER, trace, lowering_platforms=PLATFORMS)
-    return lower_jaxpr(trace.jaxpr, lambda parameters: lower(_private_parameters=parameters)._lowering)
+    return lower_jaxpr(trace.jaxpr, lambda parameters: lower(_private_parameters=parameters)._lowering, opaque)
 
 
 def program_of(lowering: Any) -> Program:
@@ -74,12 +82,14 @@ def program_of(lowering: Any) -> Program:
     return Program(
         stablehlo=bytecode.getvalue(),
         mesh=mesh,
-        arguments=_arguments(module),
+        arguments=arguments_of(module),
         free_arguments=free_arguments,
         free_results=free_results,
         shardy=jax.config.values.get("jax_use_shardy_partitioner", True),
-        options=dict(lowering._compiler_options_kvs),
-        notes=(_CALLBACKS,) if kernels.CALLS_BACK in module.operation.attributes else (),
+        options=flags.harmless(dict(lowering._compiler_options_kvs)),
+        flags=flags.run_options(os.environ, jax.config.values),
+        memory_fraction=flags.memory_fraction(os.environ, jax.__version_info__),
+        notes=notes_of(module),
     )
 
 
@@ -95,7 +105,8 @@ def mesh_of(module: Any) -> dict[str, int]:
     return {"devices": devices} if devices > 1 else {}
 
 
-def _arguments(module: Any) -> tuple[Argument, ...]:
+def arguments_of(module: Any) -> tuple[Argument, ...]:
+    """Returns the size and the given sharding of each argument of a lowered module."""
     main: Any = ir.SymbolTable(module.operation)["main"]
     types = main.type.inputs
     attributes = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else [{}] * len(types)
@@ -111,16 +122,6 @@ def _arguments(module: Any) -> tuple[Argument, ...]:
     return tuple(map(argument, types, attributes))
 
 
-# Traces whatever people call a step: a plain function, a jitted one, or any library's wrapper around `jax.jit`.
-
-
-_ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
-_NUMBERS = (bool, int, float, complex)
-# JAX keeps each trace under this setting, so that a later real call does not get one with our stand-ins in it.
-_WITH_STAND_INS = jax.make_user_context(False)
-_real_pmap_devices = private.pmap_devices
-
-
 @contextlib.contextmanager
 def traced(fn: Callable[..., Any], args: Sequence[Any]) -> Iterator[Any]:
     """Gives JAX's trace of `fn(*args)`. Lower it within the `with` block, where the arguments' mesh is in context."""
@@ -133,10 +134,8 @@ def traced(fn: Callable[..., Any], args: Sequence[Any]) -> Iterator[Any]:
             args, keywords = jax.tree.map(_unplaced, (args, keywords))
             context.enter_context(jax.sharding.use_abstract_mesh(mesh))  # so that bare PartitionSpecs work
         context.enter_context(_WITH_STAND_INS(True))
-        context.enter_context(private.replaced(pmap_devices=_pmap_devices, **stand_ins()))
-        if attention := sys.modules.get(kernels.MOSAIC_ATTENTION):
-            context.callback(setattr, attention, "cuda_versions", attention.cuda_versions)
-            vars(attention)["cuda_versions"] = kernels.CUDA_VERSIONS
+        context.enter_context(private.replaced(pmap_devices=_pmap_devices))
+        context.enter_context(standing_in())
         trace = _trace(fn, args, keywords, mesh)
         yield getattr(trace, "traced", trace)  # NNX wraps JAX's
 

@@ -1,100 +1,186 @@
-"""`custom_partitioning`, whose callback XLA could not reach from a worker. We do XLA's part in two lowerings.
+"""Calls that choose their own split from the result of Shardy's propagation, as `custom_partitioning` does.
 
-The first has a call with the user's sharding rule, and propagation shows how its operands and results are split. The
-second gives those to the user's `partition`, and has the function that it returns, under `shard_map`.
+XLA could not reach such a call's Python callback from a worker, so its part is done here. The call is lowered to a
+placeholder that carries its sharding rule. Propagation then shows how the placeholder's operands and results are
+split, and the function that the callback returns takes its place, under `shard_map`.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxpr_as_fun
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jaxlib.mlir.dialects import func
 
 from . import private
-from .propagation import propagated, value_specs
+from .propagation import operations, propagated, value_specs
 
-_TAG = "meshlens.partitioned"
+_CALL, _SITE = "meshlens.call", "meshlens.site"
 
-_Specs = dict[str, list[PartitionSpec]]  # by the tag of a call's operands or results
-
-
-def survey(context: Any, *operands: Any, call: Any, sharding_rule: Any, static_args: Any, **_: Any) -> Sequence[Any]:
-    """The first lowering's rule."""
-    if not (mesh := _mesh_to_split(context)):
-        return mlir.lower_fun(jaxpr_as_fun(call))(context, *operands)
-    barrier = stablehlo.OptimizationBarrierOp(operands)  # something to carry the operands' shardings
-    results = [mlir.aval_to_ir_type(context.module_context, each) for each in context.avals_out]
-    stand_in = stablehlo.CustomCallOp(results, barrier.results, call_target_name="custom_partitioning")
-    barrier.attributes[_TAG] = ir.StringAttr.get(f"operands of {id(call)}")
-    stand_in.attributes[_TAG] = ir.StringAttr.get(f"results of {id(call)}")
-    types = [operand.type for operand in operands]
-    if callable(sharding_rule):
-        sharding_rule = _parsed(sharding_rule(*static_args, mesh, types, results))
-    if sharding_rule is not None:
-        stand_in.attributes["sdy.sharding_rule"] = private.sharding_rule_to_mlir(sharding_rule, types, results)
-    return stand_in.results
+Specs = tuple[PartitionSpec, ...]
 
 
-def final_rule(surveyed: Any) -> Callable[..., Sequence[Any]]:
-    """Returns the second lowering's rule, given the module of the first."""
-    specs: _Specs = {}
+class Split(NamedTuple):
+    """The function that each device runs on its shards, and how its flat operands and results are split."""
 
-    def note(operation: Any) -> Any:
-        if _TAG in operation.attributes:
-            specs[operation.attributes[_TAG].value] = value_specs(operation)
-        return ir.WalkResult.ADVANCE
-
-    propagated(surveyed).walk(note)
-    return partial(_partition, specs)
+    local: Callable[..., Sequence[Any]]
+    operands: Specs
+    results: Specs
 
 
-def _partition(
-    specs: _Specs, context: Any, *operands: Any, call: Any, in_tree: Any, out_tree: Any, **params: Any
-) -> Sequence[Any]:
-    mesh = _mesh_to_split(context)
-    if not mesh or f"results of {id(call)}" not in specs:
-        return mlir.lower_fun(jaxpr_as_fun(call))(context, *operands)
-    arguments = in_tree.unflatten(_described(context.avals_in, specs[f"operands of {id(call)}"], mesh))
-    results = out_tree.unflatten(_described(context.avals_out, specs[f"results of {id(call)}"], mesh))
-    _, local, result_shardings, shardings = params["partition"](*params["static_args"], mesh, arguments, results)
+class _Call(NamedTuple):
+    context: Any  # JAX's `LoweringRuleContext`
+    mesh: AbstractMesh
+    split: Callable[[Specs, Specs], Split]
 
-    @jax.shard_map(
+
+@dataclass
+class Partitioner:
+    """Collects the self-partitioning calls of one lowering, at any depth, and then replaces their placeholders."""
+
+    _calls: list[_Call] = field(default_factory=list)
+
+    def placeholder(
+        self, context: Any, operands: Sequence[Any], rule: Any, split: Callable[[Specs, Specs], Split]
+    ) -> Sequence[Any]:
+        """Emits a call's placeholder.
+
+        Args:
+            context: That of the lowering rule, in which `mesh_to_split` finds a mesh.
+            operands: The call's MLIR values.
+            rule: Its Shardy rule, as text or parsed, or None.
+            split: Chooses its `Split` from the propagated specs of its operands and of its results.
+        """
+        mesh = mesh_to_split(context)
+        assert mesh
+        barrier = stablehlo.OptimizationBarrierOp(operands)  # something to carry the operands' shardings
+        results = _result_types(context)
+        call = stablehlo.CustomCallOp(results, barrier.results, call_target_name="custom_partitioning")
+        call.attributes[_CALL] = ir.StringAttr.get(str(len(self._calls)))
+        if rule is not None:
+            parsed = private.parse_sharding_rule(rule) if isinstance(rule, str) else rule
+            types = [operand.type for operand in operands]
+            call.attributes["sdy.sharding_rule"] = private.sharding_rule_to_mlir(parsed, types, results)
+        self._calls.append(_Call(context, mesh, split))
+        return call.results
+
+    def custom_partitioning(self, context: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+        """The lowering rule of JAX's `custom_partitioning`."""
+        if not (mesh := mesh_to_split(context)):
+            return mlir.lower_fun(jaxpr_as_fun(params["call"]))(context, *operands)
+        rule, static, in_tree = params["sharding_rule"], params["static_args"], params["in_tree"]
+        if callable(rule):
+            rule = rule(*static, mesh, [operand.type for operand in operands], _result_types(context))
+            if isinstance(rule, list | tuple):  # with the sizes of its factors
+                rule = private.parse_sharding_rule(rule[0], **rule[1]) if isinstance(rule[0], str) else rule[0]
+
+        def split(operand_specs: Specs, result_specs: Specs) -> Split:
+            arguments = in_tree.unflatten(_described(context.avals_in, operand_specs, mesh))
+            results = params["out_tree"].unflatten(_described(context.avals_out, result_specs, mesh))
+            _, local, result_shardings, shardings = params["partition"](*static, mesh, arguments, results)
+            return Split(
+                lambda *shards: jax.tree.leaves(local(*in_tree.unflatten(shards))),
+                _flat_specs(tuple(shardings), tuple(arguments)),
+                _flat_specs(result_shardings, results),
+            )
+
+        return self.placeholder(context, operands, rule, split)
+
+    def finish(self, module: Any) -> None:
+        """Replaces each placeholder of the lowered `module` with its per-device function."""
+        if not self._calls:
+            return
+        with module.context, ir.Location.unknown():
+            # JAX lowers equal calls once and copies the result, but each copy may be split differently.
+            sites = operations(module, lambda operation: _CALL in operation.attributes)
+            for number, site in enumerate(sites):
+                site.attributes[_SITE] = ir.StringAttr.get(str(number))
+            copy = propagated(module)
+            specs = {
+                int(site.attributes[_SITE].value): (value_specs(site.operands[0].owner), value_specs(site))
+                for site in operations(copy, lambda operation: _SITE in operation.attributes)
+            }
+            functions: dict[Any, Any] = {}
+            for number, site in enumerate(sites):
+                whole = (PartitionSpec(),) * len(site.operands), (PartitionSpec(),) * len(site.results)
+                key = int(site.attributes[_CALL].value), *specs.get(number, whole)  # propagation drops dead code
+                if key not in functions:
+                    functions[key] = _per_device_function(self._calls[key[0]], site, *key[1:])
+                _inline(functions[key], site)
+            passmanager.PassManager.parse("builtin.module(sdy-lift-inlined-meshes)").run(module.operation)
+
+
+def mesh_to_split(context: Any) -> AbstractMesh | None:
+    """Returns the mesh of a lowering rule's call, or None where each device already has its own shards."""
+    axes = context.module_context.axis_context
+    outer = getattr(axes, "abstract_mesh", None) or getattr(axes, "mesh", None)
+    meshes = [*(aval.sharding.mesh for aval in context.avals_in), jax.sharding.get_abstract_mesh(), outer]
+    mesh = next((mesh.abstract_mesh for mesh in meshes if mesh is not None and not mesh.empty), None)
+    manual = getattr(axes, "manual_axes", ())
+    if mesh is None or all(size == 1 for axis, size in mesh.shape.items() if axis not in manual):
+        return None
+    types = tuple(AxisType.Manual if axis in manual else AxisType.Auto for axis in mesh.axis_names)
+    return mesh.update(axis_types=types)
+
+
+def _result_types(context: Any) -> list[Any]:
+    return [mlir.aval_to_ir_type(context.module_context, aval) for aval in context.avals_out]
+
+
+def _described(avals: Sequence[Any], specs: Specs, mesh: AbstractMesh) -> list[jax.ShapeDtypeStruct]:
+    return [
+        jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=NamedSharding(mesh, padded(spec, aval.ndim)))
+        for aval, spec in zip(avals, specs, strict=True)
+    ]
+
+
+def padded(spec: PartitionSpec, rank: int) -> PartitionSpec:
+    """Returns `spec` with an entry for each of `rank` dimensions."""
+    return PartitionSpec(*spec, *[None] * (rank - len(spec)))
+
+
+def _flat_specs(shardings: Any, arrays: Any) -> Specs:
+    return tuple(sharding.spec for sharding in jax.tree.leaves(jax.tree.broadcast(shardings, arrays)))
+
+
+def _per_device_function(call: _Call, site: Any, operand_specs: Specs, result_specs: Specs) -> Any:
+    """Returns an MLIR function, in no module, that runs the call's `Split` under `shard_map`."""
+    mesh, split = call.mesh, call.split(operand_specs, result_specs)
+    mapped = jax.shard_map(
+        lambda *shards: tuple(split.local(*shards)),
         mesh=mesh,
-        in_specs=_flat_specs(tuple(shardings), tuple(arguments)),
-        out_specs=_flat_specs(result_shardings, results),
+        in_specs=split.operands,
+        out_specs=split.results,
+        axis_names=set(mesh.auto_axes),
         check_vma=False,
     )
-    def on_each_device(*arrays: Any) -> tuple[Any, ...]:
-        return tuple(jax.tree.leaves(local(*in_tree.unflatten(arrays))))
-
-    return mlir.lower_fun(on_each_device)(context, *operands)
-
-
-def _mesh_to_split(context: Any) -> Any:
-    """Returns the operands' mesh, or None where each device already has its own part."""
-    meshes = [*(each.sharding.mesh for each in context.avals_in), jax.sharding.get_abstract_mesh()]
-    mesh = next((each for each in meshes if not each.empty), None)
-    return mesh if mesh and mesh.size > 1 and not mesh.manual_axes else None
-
-
-def _parsed(rule: Any) -> Any:
-    """A rule that a function returns may be text, alone or with the sizes of its factors."""
-    rule, factors = rule if isinstance(rule, list | tuple) else (rule, {})
-    return private.parse_sharding_rule(rule, **factors) if isinstance(rule, str) else rule
+    types = [value.type for value in site.operands], [value.type for value in site.results]
+    function = func.FuncOp("per_device", ir.FunctionType.get(*types), ip=False)
+    body = function.add_entry_block()
+    unsharded = NamedSharding(mesh, PartitionSpec())
+    context = call.context.replace(
+        avals_in=[aval.update(sharding=unsharded) for aval in call.context.avals_in], tokens_out=None
+    )
+    with ir.InsertionPoint(body), jax.sharding.use_abstract_mesh(mesh):
+        func.return_(mlir.lower_fun(mapped)(context, *body.arguments))
+    return function
 
 
-def _described(types: Sequence[Any], specs: Sequence[PartitionSpec], mesh: Any) -> list[jax.ShapeDtypeStruct]:
-    described = []
-    for each, spec in zip(types, specs, strict=True):
-        whole = PartitionSpec(*spec, *[None] * (each.ndim - len(spec)))  # users index it by dimension
-        described.append(jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=NamedSharding(mesh, whole)))
-    return described
-
-
-def _flat_specs(shardings: Any, arrays: Any) -> tuple[PartitionSpec, ...]:
-    return tuple(sharding.spec for sharding in jax.tree.leaves(jax.tree.broadcast(shardings, arrays)))
+def _inline(function: Any, site: Any) -> None:
+    """Puts the function's body in a placeholder's place, under the placeholder's name stack and source line."""
+    barrier = site.operands[0].owner
+    scratch = func.FuncOp("scratch", ir.FunctionType.get([], []), ip=False)  # JAX inlines only at a block's end
+    block = scratch.add_entry_block()
+    with ir.InsertionPoint(block), site.location:
+        results = private.mlir_extension.inlined_func_call(function.operation, list(barrier.operands))
+    for operation in list(block.operations):
+        operation.move_before(site)
+    for old, new in zip(site.results, results, strict=True):
+        old.replace_all_uses_with(new)
+    site.erase()
+    barrier.erase()

@@ -23,6 +23,7 @@ PLACES = {
     "pmap_devices": "pmap:_get_mesh_devices",
     "parse_sharding_rule": "custom_partitioning_sharding_rule:str_to_sdy_sharding_rule",
     "sharding_rule_to_mlir": "custom_partitioning_sharding_rule:sdy_sharding_rule_to_mlir",
+    "mlir_extension": "lib:jax_mlir_ext",
     "inner_jaxprs": "core:jaxprs_in_params",
     "started": "xla_bridge:backends_are_initialized",
     # cuDNN attention

@@ -16,6 +16,10 @@ class CompileError(InputError):
     """XLA refused the program, crashed or ran out of time. The message is one line."""
 
 
+class CompileTimeoutError(CompileError):
+    """The compile ran out of time."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Program:
     """A function lowered for GPUs and not yet partitioned."""
@@ -28,6 +32,8 @@ class Program:
     free_results: tuple[bool, ...]
     shardy: bool = True
     options: dict[str, Any] = field(default_factory=dict)  # the function's own `compiler_options`
+    flags: dict[str, Any] = field(default_factory=dict)  # from the environment; any that XLA lacks is left out
+    memory_fraction: float | None = None  # of a GPU's memory that JAX's allocator may take; None for all
     notes: tuple[str, ...] = ()
 
     @property

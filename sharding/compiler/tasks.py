@@ -3,19 +3,21 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.ledger import Ledger
 
 from .cache import Cache, fingerprint, key_of
-from .program import CompileError, first_line
+from .program import CompileError, CompileTimeoutError, first_line
 from .workers import POOL, Worker, run_in_worker
 
-# One call that gives a ledger, and the key that it is cached under.
+TIMEOUT_S = 600.0
+MAX_DEFAULT_WORKERS = 8  # each holds JAX and a compile, up to about 1 GB
+CONNECT_S = 10
 
 
 @dataclass(frozen=True)
@@ -25,21 +27,26 @@ class Task:
     key: str
     function: Callable[..., Ledger] = field(compare=False)
     args: tuple[Any, ...] = field(compare=False, repr=False)
+    fallback: "Task | None" = field(default=None, compare=False, repr=False)  # gives the ledger if this call fails
 
     @classmethod
     def of(cls, function: Callable[..., Ledger], *args: Any) -> "Task":
         """Makes the task of an importable function, whose arguments are dataclasses, bytes or what JSON can hold."""
         return cls(key_of(function.__module__, function.__qualname__, *args), function, args)
 
+    def ledger(self, call: Callable[..., Ledger], timeout_s: float) -> Ledger:
+        """Returns the ledger, given a `call` that runs a function in a worker. Raises `InputError` if there is none."""
+        try:
+            return call(self.function, *self.args, timeout_s=timeout_s)
+        except CompileError as error:
+            if not self.fallback or isinstance(error, CompileTimeoutError):
+                raise
+            ledger = self.fallback.ledger(call, timeout_s)
+            return replace(ledger, notes=(f"{error.message} This price is the host compiler's.", *ledger.notes))
+
 
 Keep = Callable[[str, Ledger], None]  # saves a ledger under its key
 Ends = Generator[tuple[Task, Ledger | str], None, None]  # each task with its ledger, or with why it failed
-
-
-# Runs tasks in worker processes on this machine.
-
-
-MAX_DEFAULT_WORKERS = 8  # each holds JAX and a compile, up to about 1 GB
 
 
 def default_workers() -> int:
@@ -54,8 +61,7 @@ def run_here(tasks: Sequence[Task], keep: Keep, timeout_s: float, workers: int |
 
     def run(task: Task) -> tuple[Task, Ledger | str]:
         try:
-            with crew.worker() as worker:
-                ledger = worker.call(task.function, *task.args, timeout_s=timeout_s)
+            ledger = task.ledger(crew.call, timeout_s)
         except InputError as error:
             return task, first_line(str(error))
         keep(task.key, ledger)
@@ -77,14 +83,13 @@ class _Crew:
         self._busy: set[Worker] = set()
         self._stopped = threading.Event()
 
-    @contextlib.contextmanager
-    def worker(self) -> Iterator[Worker]:
+    def call(self, function: Callable[..., Ledger], *args: Any, timeout_s: float) -> Ledger:
         with POOL.borrow() as worker:
             self._busy.add(worker)
             try:
                 if self._stopped.is_set() or not threading.main_thread().is_alive():
                     raise CompileError("The sweep was stopped.")
-                yield worker
+                return worker.call(function, *args, timeout_s=timeout_s)
             finally:
                 self._busy.discard(worker)
 
@@ -92,12 +97,6 @@ class _Crew:
         self._stopped.set()
         for worker in list(self._busy):
             worker.kill()
-
-
-# Runs tasks on a Dask cluster.
-
-
-CONNECT_S = 10
 
 
 def run_on_dask(tasks: Sequence[Task], keep: Keep, timeout_s: float, address: str) -> Ends:
@@ -140,12 +139,7 @@ def _run(expected: str, task: Task, timeout_s: float) -> Ledger:
     """Compiles in a process of its own there too, so that a crash does not take Dask's worker with it."""
     if fingerprint() != expected:
         raise CompileError("The Dask worker has other versions of meshlens or JAX. Install the same ones there.")
-    return run_in_worker(task.function, *task.args, timeout_s=timeout_s)
-
-
-__all__ = ["TIMEOUT_S", "Outcome", "Task", "run_tasks"]
-
-TIMEOUT_S = 600.0
+    return task.ledger(run_in_worker, timeout_s)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from typing import IO, Any, TypeVar
 
 from meshlens.roofline.errors import InputError
 
-from .program import CompileError, first_line
+from .program import CompileError, CompileTimeoutError, first_line
 
 T = TypeVar("T")
 ROOT = str(Path(__file__).absolute().parents[3])  # the folder that holds `meshlens`
@@ -70,9 +70,9 @@ class Worker:
             timer.start()
             result, error = self._exchange(request)
         except (EOFError, OSError, pickle.UnpicklingError):
-            cause = f"The compile took over {timeout_s:g} s." if late.is_set() else self._cause_of_death()
+            failure = CompileError(self._cause_of_death())
             self.close()
-            raise CompileError(cause) from None
+            raise CompileTimeoutError(f"The compile took over {timeout_s:g} s.") if late.is_set() else failure from None
         except BaseException:
             self.close()
             raise

@@ -206,7 +206,7 @@ class _Resharding:
         return marks
 
     def _carries_activations(self, collective: Op) -> bool:
-        written = collective.instruction.op_name.rpartition("/")[2].startswith(_WRITTEN)
+        written = collective.scope.rpartition("/")[2].startswith(_WRITTEN) and "library_kernel" not in collective.scope
         return not written and not self.activations.isdisjoint(collective.outputs)
 
     def _earlier_forms(self, value: Value) -> list[Value]:

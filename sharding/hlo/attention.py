@@ -14,7 +14,7 @@ _ATTEMPT = re.compile(r"(?<!\w)fused_attention(?!\w)(?:\[[^\]]{0,40}\])?")
 _STORES_SCORES = (
     "A fused attention hands its scores on, so they count as stored: memory and time are far above a flash kernel's. "
     "If its sequence is split over devices, which cuDNN refuses, gather the keys and values inside a shard_map. If it "
-    "is a bare scope under autodiff, call `meshlens.fused_attention`, which is also `sharding.fused_attention`."
+    "is a bare scope under autodiff, call `meshlens.fused_attention`."
 )
 
 

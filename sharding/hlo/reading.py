@@ -1,10 +1,12 @@
 """From a module to its ledger: the reader's passes in order, and the entries that they give."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from meshlens.roofline.errors import InputError
+from meshlens.roofline.hardware.chip import Gpu
 from meshlens.roofline.ledger import Collective, Kernel, Ledger, Pipeline, Transfer, Unknown
 
 from .attention import attention_arithmetic, attention_note, fuse_attention, has_marked_attention
@@ -16,7 +18,7 @@ from .declared import Declared
 from .files import backend_notes
 from .fusion import fuse, fuse_operands
 from .graph import COLLECTIVES, Body, Op, Value, condition_work, uncounted
-from .library_kernels import kernel_name, mask_note
+from .library_kernels import exchanged_rows, kernel_name, mask_note, routed_share
 from .matmuls import Arithmetic
 from .memory import Buffer, Memory
 from .module import Module
@@ -37,6 +39,21 @@ from .syntax import MAX_RUNS, collector_paused
 
 
 _KINDS = {"ragged-all-to-all": "all-to-all", "send": "collective-permute"}
+_ROUTED_ROWS = (
+    "A grouped matmul counts the rows that are routed to it, not its whole buffer. That assumes a balanced router: "
+    "the step waits for the busiest device."
+)
+
+
+def _routed(kernel: Op, work: Arithmetic, share: float) -> tuple[Arithmetic, float]:
+    """The arithmetic and the HBM bytes of a grouped matmul that visits `share` of its rows."""
+    assert work.shape
+    groups, m, n, k = work.shape
+    makes_stack = len(kernel.outputs[0].shape.dims) == 3
+    shape = (groups, m, n, math.ceil(k * share)) if makes_stack else (groups, math.ceil(m * share), n, k)
+    arrays = [value.shape for value in (*kernel.inputs, *kernel.outputs)]
+    moved = sum(array.bytes * (share if len(array.dims) == 2 else 1) for array in arrays)
+    return work._replace(flops=work.flops * share, shape=shape), moved
 
 
 @dataclass
@@ -46,6 +63,7 @@ class Tally:
     module: Module
     topology: Topology
     hidden: set[Op]
+    exchanged: dict[int, int]  # from `exchanged_rows`
     kernels: list[Kernel] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
@@ -82,7 +100,7 @@ class Tally:
 
     def _add_costliest_branch(self, op: Op, count: int) -> None:
         """A step waits for its slowest device."""
-        branches = [Tally(self.module, self.topology, self.hidden) for _ in op.blocks]
+        branches = [Tally(self.module, self.topology, self.hidden, self.exchanged) for _ in op.blocks]
         for branch, block in zip(branches, op.blocks, strict=True):
             branch.add(block, count)
             self.unknown += branch.unknown
@@ -109,15 +127,20 @@ class Tally:
             self.notes.append(note)
         if work.kind == "attention" and (note := mask_note(op)):
             self.notes.append(note)
-        self.kernels.append(Kernel(bytes=round(hbm_bytes(op)), **work._asdict(), **self._work(op, count)))
+        moved = hbm_bytes(op)
+        if work.grouped and work.shape and (share := routed_share(op, self.exchanged)) < 1:
+            work, moved = _routed(op, work, share)
+            self.notes.append(_ROUTED_ROWS)
+        self.kernels.append(Kernel(bytes=round(moved), **work._asdict(), **self._work(op, count)))
 
     def _add_collective(self, op: Op, count: int) -> None:
         groups = self.topology.groups(op.instruction)
         arrays = op.outputs if op.opcode == "all-gather" else op.inputs
-        if op.opcode in _KINDS:
+        if op.opcode == "ragged-all-to-all":  # on average it fills the smaller of its two buffers at most
+            arrays = [min(arrays[:2], key=lambda value: value.shape.bytes)]
+            self.notes.append("A ragged all-to-all is counted with the smaller of its two buffers.")
+        elif op.opcode == "send":
             arrays = arrays[:1]
-        if op.opcode == "ragged-all-to-all":
-            self.notes.append("A ragged all-to-all is counted with its whole buffer, which is an upper bound.")
         if groups.size > 1:
             self.collectives.append(
                 Collective(
@@ -133,6 +156,12 @@ class Tally:
 
 
 Source = Literal["host", "cuda", "file"]
+Platform = Literal["cuda", "rocm", "tpu"]
+
+
+def platform_of(gpu: Gpu) -> Platform:
+    """Returns which of XLA's backends compiles for a chip."""
+    return "cuda" if gpu.compute_capability else "tpu" if gpu.mxu > 1 else "rocm"
 
 
 @dataclass(frozen=True)
@@ -164,19 +193,19 @@ def read_module(
     mesh: dict[str, int] | None = None,
     source: Source = "file",
     declared: Declared | None = None,
-    nvidia: bool = True,
+    platform: Platform = "cuda",
 ) -> Reading:
     """Counts what one GPU computes, sends and holds in one run of `module`.
 
     `mesh` gives the size of each axis, outermost first, as in `{"data": 4, "model": 2}`. Without it the axes are
     inferred and named `axis0`, `axis1` and so on. `source` is recorded in the ledger. `declared` holds the costs of
-    opaque kernels and the counts of loops that end on data. `nvidia` says whether a module that is only partitioned is
-    bound for NVIDIA's GPUs, where a ragged dot becomes a dense one. Raises `InputError` for a module that is not
+    opaque kernels and the counts of loops that end on data. `platform` is the backend whose rewrites a module that is
+    only partitioned gets. Raises `InputError` for a module that is not
     partitioned or not consistent.
     """
     try:
         with collector_paused():
-            return _read(module, mesh, source, declared or Declared(), nvidia)
+            return _read(module, mesh, source, declared or Declared(), platform)
     except InputError:
         raise
     except (ValueError, LookupError, ArithmeticError, TypeError) as error:
@@ -186,10 +215,12 @@ def read_module(
         ) from error
 
 
-def _read(module: Module, mesh: dict[str, int] | None, source: Source, declared: Declared, nvidia: bool) -> Reading:
+def _read(
+    module: Module, mesh: dict[str, int] | None, source: Source, declared: Declared, platform: Platform
+) -> Reading:
     topology = Topology(module, mesh)
     check_partitioned(module, topology.devices)
-    entry = _dataflow(module, topology, nvidia)
+    entry = _dataflow(module, topology, platform)
     unused = declared.apply(module, entry)
     marked = has_marked_attention(entry)
     as_compiled = Memory(module, entry) if marked and module.scheduled else None
@@ -201,7 +232,7 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Source, declared:
         _make_kernels(module, entry, topology)
     microbatches = assign_parts(entry)
     hidden = set() if module.scheduled else hideable(entry)
-    tally = Tally(module, topology, hidden, notes=unused)
+    tally = Tally(module, topology, hidden, exchanged_rows(entry), notes=unused)
     tally.add(entry, 1)
     if not module.scheduled:
         order_for_memory(entry)
@@ -218,13 +249,13 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Source, declared:
     )
 
 
-def _dataflow(module: Module, topology: Topology, nvidia: bool) -> Body:
+def _dataflow(module: Module, topology: Topology, platform: Platform) -> Body:
     entry = build_program(module)
     if module.scheduled:
         assign_regions(entry)
         name_moved_reductions(entry)
     else:
-        for block in entry.nested() if nvidia else ():
+        for block in entry.nested() if platform == "cuda" else ():
             expand_ragged_dots(block)
         simplify(entry, topology)
         place_on_host(module, entry)

@@ -132,7 +132,7 @@ def test_a_kernel_whose_library_is_missing_is_unknown_to_the_gpu_compiler():
 
 def test_the_host_route_says_that_it_ignores_gpu_options():
     tuned = jax.jit(jnp.sin, compiler_options={"xla_gpu_enable_latency_hiding_scheduler": True})
-    (note,) = compile_step(tuned, abstract(4, 2)[1:]).notes
+    (note,) = meshlens.analyze(tuned, *abstract(4, 2)[1:], compiler="host").ledger.notes
     assert "does not apply" in note and "xla_gpu_enable_latency_hiding_scheduler" in note
 
 

@@ -21,6 +21,7 @@ WIDTH, HIDDEN, VOCAB, LAYERS = 4096, 14336, 32000, 16
 def loss(weights, tokens, spec, implementation):
     @jax.checkpoint
     def layer(x, w):
+        x = x if spec is None else lax.with_sharding_constraint(x, spec)
         q, k, v = ((x @ w[name]).reshape(*x.shape[:2], -1, 128) for name in "qkv")
         attended = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
         x = x + attended.reshape(x.shape) @ w["out"]

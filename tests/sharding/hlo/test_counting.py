@@ -121,7 +121,11 @@ def test_a_ragged_dot_does_each_rows_work_once_or_once_for_every_group(nvidia, c
         return jnp.sin(lax.ragged_dot(x, w, sizes)).sum()
 
     text = compile_step(jax.grad(loss, (0, 1)), [array(64, 32), array(8, 32, 16), array(8, dtype=jnp.int32)]).text
-    matmuls = [each for each in read_module(parse_module(text), nvidia=nvidia).ledger.kernels if each.kind == "matmul"]
+    matmuls = [
+        each
+        for each in read_module(parse_module(text), platform="cuda" if nvidia else "tpu").ledger.kernels
+        if each.kind == "matmul"
+    ]
     expected = (copies * 2 * 64 * 32 * 16, 1 / copies, not nvidia)
     assert [(each.flops, each.useful, each.grouped) for each in matmuls] == [expected] * 3
 

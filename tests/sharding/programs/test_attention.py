@@ -9,8 +9,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import meshlens
-from meshlens.sharding.compiler import kernels as cudnn
-from meshlens.sharding.compiler import private
+from meshlens.sharding.compiler.libraries.hooks import standing_in
 
 pytestmark = pytest.mark.compiler
 B, T, H, D = 8, 2048, 8, 64
@@ -49,7 +48,7 @@ def test_the_stand_in_has_the_values_and_gradients_of_plain_attention(settings):
 
         return jax.tree.leaves(jax.jit(jax.value_and_grad(loss, (0, 1, 2, 3)))(*arrays))
 
-    with private.replaced(**cudnn.stand_ins()):
+    with standing_in():
         for ours, plain in zip(results("cudnn"), results("xla"), strict=True):
             np.testing.assert_allclose(ours, plain, atol=1e-4)
 
@@ -117,7 +116,7 @@ def test_flax_attention_as_it_is_and_with_cudnn():
     assert ledger.flops("matmul") == projections + products and ledger.memory_bytes > SCORE_BYTES
 
     fused = linen.MultiHeadAttention(H, dtype=jnp.bfloat16, attention_fn=lambda q, k, v: flash(q, k, v))
-    with private.replaced(**cudnn.stand_ins()):
+    with standing_in():
         weights = jax.eval_shape(fused.init, jax.random.key(0), x)
     ledger = meshlens.analyze(fused.apply, weights, x).ledger
     assert (ledger.flops("matmul"), ledger.flops("attention")) == (projections, products)

@@ -145,14 +145,38 @@ def test_a_pallas_kernel_with_no_cost_is_unknown():
     assert len(meshlens.analyze(pallas.pallas_call(double, out_shape=square), square).ledger.unknown) == 1
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_splash_attention_keeps_its_name_and_its_mask(causal):
-    mask = (splash_attention.CausalMask if causal else splash_attention.FullMask)((512, 512))
-    kernel = splash_attention.make_splash_mha_single_device(splash_attention.MultiHeadMask([mask] * 2))
-    x = jax.ShapeDtypeStruct((2, 512, 128), jnp.bfloat16)
-    text = compile_step(jax.grad(lambda q: kernel(q, q, q).astype(jnp.float32).sum()), [x]).text
-    assert "splash_mha_fwd" in text and "splash_mha_dkv" in text
-    assert text.count(f"causal = {causal}".lower()) == 3
+@pytest.mark.parametrize(
+    ("mask", "share", "layouts"),
+    [
+        (splash_attention.FullMask((2048, 2048)), 1, ""),
+        (splash_attention.CausalMask((2048, 2048)), 1 / 2, "qk"),
+        (splash_attention.LocalMask((2048, 2048), (255, 0), 0), 15 / 128, "kv"),  # 15 half blocks of 64
+    ],
+)
+def test_splash_attention_is_priced_from_its_own_mask_in_any_layout(mask, share, layouts):
+    blocks = dict.fromkeys(("block_q", "block_kv", "block_q_dkv", "block_kv_dkv"), 256)
+    blocks |= {f"{name}_layout": splash_attention.QKVLayout.SEQ_MINOR for name in layouts}
+    sizes = splash_attention.BlockSizes(use_fused_bwd_kernel=True, **blocks)
+    kernel = splash_attention.make_splash_mha_single_device(
+        splash_attention.MultiHeadMask([mask] * 2), block_sizes=sizes
+    )
+    x = jax.ShapeDtypeStruct((3, 2, 2048, 128), jnp.bfloat16)
+    step = jax.grad(lambda q: jax.vmap(kernel)(q, q, q).astype(jnp.float32).sum())
+    ledger = meshlens.analyze(step, x, cluster="tpu-v6e").ledger
+    assert ledger.flops("attention") == 3.5 * 4 * 3 * 2 * 2048 * 2048 * 128 * share and not ledger.notes
+
+
+@pytest.mark.parametrize(("sizes", "rows"), [([512, 512], 1024), (None, 4096), ([None] * 8, 1024)])
+def test_a_grouped_matmul_counts_the_rows_in_its_own_groups(sizes, rows):
+    from jax.experimental.pallas.ops.tpu.megablox import gmm
+
+    def layer(x, w, given):
+        constant = sizes and sizes[0]
+        return gmm(x, w, jnp.array(sizes) if constant else given, jnp.bfloat16, group_offset=jnp.int32(0))
+
+    x, w = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((4096, 256), (2, 256, 512)))
+    given = jax.ShapeDtypeStruct((len(sizes) if sizes else 2,), jnp.int32)
+    assert meshlens.analyze(layer, x, w, given, cluster="tpu-v6e").flops["matmul"] == 2 * rows * 256 * 512
 
 
 def test_mosaic_attention_is_a_flash_kernel_with_no_driver():
