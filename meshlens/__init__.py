@@ -33,14 +33,14 @@ if TYPE_CHECKING:
     from meshlens.roofline.workload.layout import Layout as Layout
     from meshlens.roofline.workload.models import Model as Model
     from meshlens.roofline.workload.models import load_model as load_model
-    from meshlens.sharding.model.fused import fused_attention as fused_attention
+    from meshlens.sharding.compiler.flash import fused_attention as fused_attention
 
 _CALLS = ("sweep", "explain", "run", "plan", "serve", "book", "validate", "diff", "calibrate")
 _HOMES = {name: f"commands.{name}" for name in _CALLS} | {
     "analyze": "commands.analyze",
     "analyze_file": "commands.analyze",
     "sweep_program": "commands.analyze",
-    "fused_attention": "sharding.model.fused",
+    "fused_attention": "sharding.compiler.flash",
     "InputError": "roofline.errors",
     "Report": "roofline.report",
     "Layout": "roofline.workload.layout",

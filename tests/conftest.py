@@ -7,6 +7,7 @@ from hypothesis import settings
 # JAX fixes its device count when it starts, so this precedes every import of it.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ.setdefault("MESHLENS_COMPILER", "host")  # what "auto" means; tests of the slower GPU compiler ask for it
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
