@@ -168,6 +168,8 @@ class Platform:
         """What a server can allocate on each GPU."""
         return self._price(Ledger(source="formula", mesh={"dp": 1})).capacity_bytes * (1 - self.memory_margin)
 
+    budget_bytes = property(lambda self: self.capacity_bytes)
+
     @property
     def error(self) -> float:
         """The share e for which four measured times per token in five lie from t / (1 + e) to t × (1 + e)."""
