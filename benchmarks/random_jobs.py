@@ -7,10 +7,10 @@ from typing import NamedTuple
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.io import join_settings, split_settings
-from meshlens.roofline.workload.job import Job
+from meshlens.roofline.workload.job import FROZEN_DTYPES, Job
 from meshlens.roofline.workload.layout import CHOICES, Layout
 from meshlens.roofline.workload.models import PRESETS, load_model
-from meshlens.roofline.workload.parameters import FROZEN_DTYPES, OPTIMIZERS, parse_targets
+from meshlens.roofline.workload.parameters import OPTIMIZERS, parse_targets
 from meshlens.roofline.workload.rules import check_layout
 
 MOST_BYTES = 300e9  # a layout that needs more than the largest GPU has is drawn again

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshlens.roofline.formulas.share import FP8
 from meshlens.roofline.hardware.cluster import PRESETS, Cluster, build_cluster, load_cluster
 from meshlens.roofline.ledger import Collective, Kernel, Strided
 from meshlens.roofline.pricing.communication import Network
 from meshlens.roofline.pricing.kernels import roofline
+from meshlens.roofline.workload.formats import FORMATS
 
 from .constants import OF_BENCHMARKS, priors_of
 from .solver import Constants, constants, fit
@@ -48,7 +48,7 @@ def matmul_timings(path: Path) -> Iterator[Benchmark]:
         if "ceiling" in row["notes"]:  # the best of thousands of shapes is not a typical one
             continue
         m, n, k = (int(row[size]) for size in "mnk")
-        dtype, itemsize = (FP8, 1) if row["dtype"] == "fp8" else ("bf16", 2)
+        dtype, itemsize = (FORMATS["fp8"].dtype, 1) if row["dtype"] == "fp8" else ("bf16", 2)
         traffic, flops = itemsize * k * (m + n) + 2 * m * n, 2 * m * n * k
         work = [Kernel(name="matmul", kind="matmul", dtype=dtype, shape=(1, m, n, k), flops=flops, bytes=traffic)]
         if "quantisation" in row["notes"]:  # absolute values, their maximum, a scale and its inverse, and the cast

@@ -7,10 +7,14 @@ from typing import Any
 
 from meshlens.render.progress import tell
 from meshlens.roofline.errors import InputError
-from meshlens.roofline.units import show_count
+from meshlens.roofline.units import parse_switch, show_count
 from meshlens.roofline.workload.job import (
     ATTENTIONS,
     DISPATCHES,
+    EP_KERNELS,
+    FP8_SCALINGS,
+    FROZEN_DTYPES,
+    PRECISIONS,
     SEQ_LEN,
     STATE_BYTES,
     Job,
@@ -20,15 +24,16 @@ from meshlens.roofline.workload.job import (
 )
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import PRESETS, Model, load_model
-from meshlens.roofline.workload.parameters import FROZEN_DTYPES, LORA_TARGETS, OPTIMIZERS, parse_targets
+from meshlens.roofline.workload.parameters import LORA_TARGETS, OPTIMIZERS, parse_targets
 
-from .declaration import Options, choice, count, number, option
+from .declaration import Options, choice, count, number, option, switch
 
 TRAINED = "What is trained"
 # The options that are fields of a `Job` as they are.
 JOB_FIELDS = (
     *("precision", "attention", "capacity_factor", "dispatch", "lora", "frozen_dtype"),
     *("optimizer", "master_dtype", "state_dtype", "grad_dtype"),
+    *("fp8_scaling", "ep_kernel", "fused_loss", "cuda_graphs"),
 )
 
 _tell_once = cache(tell)
@@ -55,17 +60,31 @@ class JobOptions(Options):
     )
     batch_tokens: int | None = count("The batch in tokens, rounded to sequences that divide well", section=TRAINED)
     seq_len: int | None = count(f"Tokens a sequence (default: {SEQ_LEN}, or the model's limit)", section=TRAINED)
-    precision: str = choice(("bf16", "fp16", "fp8"), "Of the matmuls", default="bf16", section=TRAINED)
+    precision: str = choice(tuple(PRECISIONS), "Of the matmuls", default="bf16", section=TRAINED)
+    fp8_scaling: str = choice(
+        FP8_SCALINGS, "One scale for each tensor, or for each block as in MXFP8", default="tensor", section=TRAINED
+    )
     attention: str = choice(ATTENTIONS, "Fused, or with the scores in memory", default="flash", section=TRAINED)
     capacity_factor: float = number("An expert's slots over its even share of the tokens", default="1", section=TRAINED)
     dispatch: str = choice(
         DISPATCHES, "How tokens reach experts; einsum multiplies by one-hot masks", default="gather", section=TRAINED
     )
+    ep_kernel: str | None = choice(
+        EP_KERNELS, "How tokens travel under expert parallelism (default: the stack's usual)", section=TRAINED
+    )
+    fused_loss: bool | None = option(
+        "",
+        "The cross-entropy keeps no fp32 logits (default: the stack's usual)",
+        parse_switch,
+        kind="switch",
+        section=TRAINED,
+    )
+    cuda_graphs: bool = switch("An eager stack replays CUDA graphs, and launches no single kernels", section=TRAINED)
     optimizer: str = choice(tuple(OPTIMIZERS), "The optimizer; sgd has momentum", default="adamw", section=TRAINED)
     master_dtype: str = choice(tuple(STATE_BYTES), "Of the weights that it updates", default="f32", section=TRAINED)
     state_dtype: str = choice(tuple(STATE_BYTES), "Of its state", default="f32", section=TRAINED)
     grad_dtype: str | None = choice(
-        tuple(STATE_BYTES), "Of the accumulated gradients (default: that of the master weights)", section=TRAINED
+        tuple(STATE_BYTES), "Of the accumulated gradients (default: the stack's usual)", section=TRAINED
     )
     lora: int = count("Train only adapters of this rank", zero=True, default="0", section=TRAINED)
     lora_targets: str | Sequence[str] = option(
@@ -82,7 +101,7 @@ class JobOptions(Options):
         seq_len = self.seq_len or seq_len_for(model)
         if self.batch and self.batch_tokens:
             raise InputError("--batch and --batch_tokens say the same thing twice. Keep one.")
-        for name, usual in (("capacity_factor", 1), ("dispatch", "gather")):
+        for name, usual in (("capacity_factor", 1), ("dispatch", "gather"), ("ep_kernel", None)):
             if getattr(self, name) != usual and not model.experts:
                 raise InputError(f"--{name} is for a model with experts, and {model.name} has none. Leave it out.")
         if 0 < model.positions < seq_len:

@@ -17,8 +17,6 @@ from ..workload.models.shape import Model
 from ..workload.parameters import Stored
 from ..workload.schedules import ceil_div, ticks
 
-# One kind of sublayer, as one GPU holds and runs it.
-
 
 @dataclass(frozen=True)
 class Sublayer:
@@ -75,11 +73,8 @@ def stored_on_a_gpu(job: Job, matrices: list[Matrix], split: Amount) -> Stored:
     return kept[False] + kept[True].split(split)
 
 
-FP8 = "f8e4m3fn"
-
-
 @dataclass(frozen=True)
-class Share:
+class PerGpu:
     """What falls to one GPU of the mean pipeline stage, under one layout or each of a grid.
 
     The formulas take every count from here, so a subclass with other counts describes another kind of pass.
@@ -88,6 +83,9 @@ class Share:
     job: Job
     layout: Layout
     stack: Stack
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "job", self.stack.completed(self.job))
 
     @property
     def model(self) -> Model:
@@ -240,13 +238,22 @@ class Share:
         """Returns the activations that all of this GPU's copies of a matrix write in one run."""
         return block.copies * self.rows(block, matrix) * block.local(matrix)[1]
 
+    def quantizes(self, matrix: Matrix) -> bool:
+        """Returns whether a layer's matrix is multiplied with quantized operands. Routers and adapters are not."""
+        return self.job.quantized and not matrix.exact
+
     def product_dtype(self, matrix: Matrix) -> str:
         """Returns the dtype in which a layer's matrix is multiplied."""
-        return FP8 if self.job.precision == "fp8" and not matrix.exact else self.job.dtype
+        return self.job.operands.dtype if self.quantizes(matrix) else self.job.dtype
 
     def weight_bytes(self, matrix: Matrix) -> float:
         """Returns the bytes that a matmul reads for each weight of a layer's matrix."""
-        return 1 if self.product_dtype(matrix) == FP8 else self.job.itemsize
+        return self.job.operands.weight_itemsize if self.quantizes(matrix) else self.job.itemsize
+
+    @cached_property
+    def gathered_tokens(self) -> Amount:
+        """The tokens that the `all_gather` kernel brings to each expert-parallel GPU, and 0 under any other."""
+        return self.routed_tokens * self.layout.ep * (self.layout.ep > 1) if self.job.ep_kernel == "all_gather" else 0
 
     @cached_property
     def keeps(self) -> dict[str, Amount]:
@@ -271,7 +278,7 @@ class Share:
 
     def rebuilds(self, block: Sublayer, matrix: Matrix) -> bool:
         """Returns whether the stack makes a matrix's product again, whatever the remat policy keeps."""
-        return self.stack.frugal and isinstance(block.kind, LatentHeads) and matrix.split == "outputs"
+        return self.stack.recomputes_cheaply and isinstance(block.kind, LatentHeads) and matrix.split == "outputs"
 
     def remakes_input(self, block: Sublayer, matrix: Matrix) -> Amount:
         """Returns whether the backward pass makes a matrix's input again. A frozen one needs it only to recompute."""
@@ -337,3 +344,6 @@ class Share:
     def kinds(self) -> tuple[bool, ...]:
         """The values of `routed` that this model has weights for."""
         return (False, True) if self.model.moe_layers else (False,)
+
+
+Share = PerGpu

@@ -15,7 +15,7 @@ from ..workload.schedules import in_flight
 from .elementwise import copies, elementwise, loss
 from .matmuls import cores, matmuls
 from .memory import memory
-from .share import Share
+from .share import PerGpu
 from .traffic import activation_traffic, traffic
 from .update import update_kernels, update_workspace
 
@@ -23,7 +23,15 @@ from .update import update_kernels, update_workspace
 
 
 def with_runtime(ledger: Ledger, job: Job, layout: Layout, stack: str | Stack = "jax") -> Ledger:
-    """Returns the ledger with TP overlap, DualPipe's twin stages and offloading, as the layout asks."""
+    """Applies the settings that change how a step is run, and not what it computes, to a ledger from any source.
+
+    Those are CUDA graphs, DeepEP, TP overlap, DualPipe's twin stages and offloading.
+    """
+    job = load_stack(stack).completed(job)
+    if job.cuda_graphs:
+        ledger = replace(ledger, cuda_graphs=True)
+    if job.ep_kernel == "deepep" and job.model.experts:
+        ledger = replace(ledger, collectives=tuple(_by_deepep(move, job) for move in ledger.collectives))
     if layout.tp_overlap:
         ledger = replace(ledger, collectives=tuple(map(_tiled, ledger.collectives)))
     if np.count_nonzero(ledger.pipeline.dual):
@@ -31,10 +39,20 @@ def with_runtime(ledger: Ledger, job: Job, layout: Layout, stack: str | Stack = 
     if np.count_nonzero(layout.offloads("optimizer")):
         ledger = _offload_optimizer(ledger, layout)
     if np.count_nonzero(layout.offloads("master")):
-        ledger = _offload_update(ledger, Share(job, layout, load_stack(stack)))
+        ledger = _offload_update(ledger, PerGpu(job, layout, load_stack(stack)))
     if np.count_nonzero(layout.offloads("activations")):
         ledger = _offload_activations(ledger, layout)
     return ledger
+
+
+def _by_deepep(collective: Collective, job: Job) -> Collective:
+    """DeepEP sends a token once to each node that has some of its experts, and in fp8 if they multiply in fp8."""
+    if (collective.kind, collective.axes) != ("all-to-all", ("ep",)):
+        return collective
+    to_experts = (collective.name == "expert dispatch") != (collective.phase == "backward")
+    if to_experts and job.precision == "fp8":
+        collective = collective.changed(dtype=job.operands.dtype, bytes=collective.bytes / job.itemsize)
+    return collective.changed(copies=job.model.top_k)
 
 
 def _tiled(collective: Collective) -> Collective:
@@ -84,16 +102,16 @@ def _offload_optimizer(ledger: Ledger, layout: Layout) -> Ledger:
     return _moved(ledger, "optimizer", state_bytes * offloads, [state, state.changed(name="optimizer state out")])
 
 
-def _offload_update(ledger: Ledger, share: Share) -> Ledger:
+def _offload_update(ledger: Ledger, local: PerGpu) -> Ledger:
     """The master weights join the state on the host, which updates them, as with DeepSpeed's ZeRO-Offload.
 
     The GPU keeps a copy in the activations' dtype. The host's update is bound by its memory, of whose bandwidth each
     GPU's share is about that of its link to the host. So the update is counted as a transfer of the bytes it touches.
     """
-    job, layout = share.job, share.layout
+    job, layout = local.job, local.layout
     count = 1 * layout.offloads("master")
     in_weights = ledger.memory["weights"] / STATE_BYTES[job.master_dtype]
-    params = np.minimum(share.owned.trained * (1 + ledger.pipeline.dual), in_weights)
+    params = np.minimum(local.owned.trained * (1 + ledger.pipeline.dual), in_weights)
     master_bytes, narrow_bytes = params * STATE_BYTES[job.master_dtype], params * job.itemsize
     touched = 2 * (master_bytes + ledger.host_bytes + narrow_bytes)
     moves = {"gradients out": narrow_bytes, "update on the host": touched, "weights in": narrow_bytes}
@@ -117,46 +135,44 @@ def _offload_activations(ledger: Ledger, layout: Layout) -> Ledger:
     return _moved(ledger, "activations", leaves * offloads, [saved, returned])
 
 
-__all__ = ["formula_ledger", "grid_ledger", "held_ledger", "plain", "work_ledger"]
-
 T = TypeVar("T")
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 
 
 def grid_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
     """Returns a ledger of arrays. It has every entry that some layout needs; the others count it zero times."""
-    share = Share(job, layouts, stack)
-    return _with_memory(_work(share), share)
+    local = PerGpu(job, layouts, stack)
+    return _with_memory(_work(local), local)
 
 
 def work_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
     """Returns a grid's kernels and collectives without its memory. The layouts must offload nothing."""
-    return with_runtime(_work(Share(job, layouts, stack)), job, layouts, stack)
+    return with_runtime(_work(PerGpu(job, layouts, stack)), job, layouts, stack)
 
 
-def _work(share: Share) -> Ledger:
-    kernels = (kernel for work in (matmuls, cores, elementwise, loss, copies, update_kernels) for kernel in work(share))
+def _work(local: PerGpu) -> Ledger:
+    kernels = (kernel for work in (matmuls, cores, elementwise, loss, copies, update_kernels) for kernel in work(local))
     return Ledger(
         source="formula",
-        mesh=share.layout.mesh,
+        mesh=local.layout.mesh,
         kernels=tuple(kernel for kernel in kernels if np.count_nonzero(kernel.count)),
         collectives=tuple(
-            each for each in traffic(share) if np.count_nonzero(each.count) and np.count_nonzero(each.groups.size > 1)
+            each for each in traffic(local) if np.count_nonzero(each.count) and np.count_nonzero(each.groups.size > 1)
         ),
-        pipeline=share.pipeline,
+        pipeline=local.pipeline,
     )
 
 
 def held_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
     """Returns a grid's memory alone, which is much quicker to work out than its work."""
-    share = Share(job, layouts, stack)
-    return _with_memory(Ledger(source="formula", mesh=layouts.mesh, pipeline=share.pipeline), share)
+    local = PerGpu(job, layouts, stack)
+    return _with_memory(Ledger(source="formula", mesh=layouts.mesh, pipeline=local.pipeline), local)
 
 
-def _with_memory(ledger: Ledger, share: Share) -> Ledger:
+def _with_memory(ledger: Ledger, local: PerGpu) -> Ledger:
     """The peak lies in the backward pass, unless the work between steps needs more than what is left to it."""
-    ledger = with_runtime(replace(ledger, memory=memory(share)), share.job, share.layout, share.stack)
-    held, between_steps = ledger.memory, update_workspace(share)
+    ledger = with_runtime(replace(ledger, memory=memory(local)), local.job, local.layout, local.stack)
+    held, between_steps = ledger.memory, update_workspace(local)
     if not np.any(between_steps):
         return ledger
     return replace(
@@ -205,10 +221,10 @@ _one_of_each = lru_cache(Strided)  # the pricer works out the rates of each obje
 # One forward pass, for work that has no backward pass. It is the training step's own, with other counts.
 
 
-def forward_pass(share: Share) -> tuple[list[Kernel], list[Collective]]:
+def forward_pass(local: PerGpu) -> tuple[list[Kernel], list[Collective]]:
     """Returns the kernels and the collectives that take tokens to their logits.
 
     They leave out what lies between each mixer's projections, which `mixing.core` gives for whole sequences.
     """
-    kernels = [kernel for kernel in (*matmuls(share), *elementwise(share)) if kernel.phase == "forward"]
-    return kernels, [collective for collective in activation_traffic(share) if collective.phase == "forward"]
+    kernels = [kernel for kernel in (*matmuls(local), *elementwise(local)) if kernel.phase == "forward"]
+    return kernels, [collective for collective in activation_traffic(local) if collective.phase == "forward"]

@@ -12,6 +12,7 @@ import numpy as np
 from ..io import DATA
 from ..ledger import Kernel
 from ..units import GB, Amount
+from ..workload.formats import is_quantized
 
 # Families of chips that share their efficiencies and latencies. They are data: see architectures.toml.
 
@@ -79,6 +80,7 @@ class Gpu:
     mxu: int = 1  # the side of a systolic array, to which a matmul's widths are padded
     devices: int = 1  # that JAX sees in one chip
     fp4_flops: float = 0.0
+    int8_flops: float = 0.0
     measured: bool = True  # false where no measured run stands behind its efficiencies, which are another chip's
     time_error: float | None = None  # of its step times, as a share, where that is not the stack's own
 
@@ -103,6 +105,20 @@ class Gpu:
     def sustained(self) -> float:
         """The share of a benchmark's clock that the power limit allows."""
         return np.minimum(self.rated_watts_per_tflops / self.watts_per_tflops, 1) ** self.power_exponent
+
+    @property
+    def quantized_flops(self) -> dict[str, float]:
+        """The peak FLOP/s for each quantized precision. It is 0 where the chip has no such matmuls."""
+        return {"fp8": self.fp8_flops, "int8": self.int8_flops, "fp4": self.fp4_flops}
+
+    def matmul_flops(self, dtype: str) -> float:
+        """Returns the peak FLOP/s of matmuls with operands of an XLA dtype. One that the chip lacks is widened."""
+        if dtype.startswith("f4"):
+            return self.fp4_flops or self.fp8_flops or self.bf16_flops
+        if is_quantized(dtype):
+            return (self.fp8_flops if dtype.startswith("f8") else self.int8_flops) or self.bf16_flops
+        # Wider operands run as TF32, at half the rate. A TPU rounds them to bf16.
+        return self.bf16_flops if dtype in ("bf16", "f16") or self.mxu > 1 else self.bf16_flops / 2
 
     def extra_work(self, kernel: Kernel) -> Amount:
         """Returns the factor by which this kind of chip stretches a kernel's arithmetic. It is 1 on NVIDIA's GPUs."""
@@ -153,6 +169,7 @@ def build_gpu(table: dict[str, Any], fitted: dict[str, Any], presets: Iterable[d
         devices=table.get("devices", 1),
         bf16_flops=table["bf16_tflops"] * TERA,
         fp8_flops=table.get("fp8_tflops", 0) * TERA,
+        int8_flops=table.get("int8_tflops", table.get("fp8_tflops", 0)) * TERA,
         fp4_flops=table.get("fp4_tflops", 0) * TERA,
         fp32_flops=table.get("fp32_tflops", table["bf16_tflops"] * VECTOR_SHARE) * TERA,
         memory_bytes=table["memory_gb"] * GB,

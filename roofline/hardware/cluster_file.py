@@ -30,7 +30,7 @@ _SCHEMA: dict[str, Any] = {
     "": {"format": int, "name": str, "base": str, "source": str},
     "gpu": {"name": str, "compute_capability": str, "architecture": ARCHITECTURES, "measured": bool}
     | {"sms": int, "mxu": int, "devices": int}
-    | dict.fromkeys(("bf16_tflops", "fp8_tflops", "fp4_tflops", "fp32_tflops"), float)
+    | dict.fromkeys(("bf16_tflops", "fp8_tflops", "int8_tflops", "fp4_tflops", "fp32_tflops"), float)
     | dict.fromkeys(("memory_gb", "hbm_gb_s", "watts"), float)
     | dict.fromkeys(("matmul_efficiency", "fp8_efficiency", "attention_efficiency", "hbm_efficiency"), float),
     "host": {"memory_gb": float, "gb_s": float},
@@ -49,7 +49,7 @@ _REQUIRED = {
     "scale_out": ("gb_s",),
     "oversubscribed": ("gpus", "ratio"),
 }
-_MAY_BE_ZERO = ("launch_us", "hop_us", "fp8_tflops", "fp4_tflops")
+_MAY_BE_ZERO = ("launch_us", "hop_us", "fp8_tflops", "int8_tflops", "fp4_tflops")
 
 
 def read_description(path: str) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """What differs between software stacks: a few plain facts, and a few fitted constants."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from ..errors import unknown
 from ..io import DATA
+from ..workload.job import Job
 
 FITTED: dict[str, Any] = tomllib.loads((DATA / "fitted.toml").read_text(encoding="utf-8"))
 _PROFILES: dict[str, Any] = tomllib.loads((DATA / "stacks.toml").read_text(encoding="utf-8"))
@@ -21,22 +23,26 @@ class Stack:
 
     # Facts, which shape the formulas' ledger.
     gradient_dtype: str  # in which gradients are reduced
-    logit_bytes: int  # that the loss holds for each logit
+    logit_bytes: int  # that its loss holds for each logit, unless it is fused
     eager: bool  # Python launches each kernel, and a layer's weights travel as one buffer
     reruns_whole_layer: bool  # a checkpoint recomputes even what the backward pass does not read
     fused_accumulation: bool  # the weight-gradient matmul adds into the fp32 accumulator itself
     fused_elementwise: bool  # the gate and RoPE save nothing of their own for the backward pass
-    merges_dispatch: bool  # a token crosses to a node once, however many of its experts are there (as with DeepEP)
     regathers_inputs: bool  # sequence parallelism saves a block's input split, and gathers it again for the backward
     fsdp_spans_cp: bool  # with `zero` 2 or 3, weights are sharded over the context-parallel GPUs too
     balances_stages: bool  # the last pipeline stage gets fewer layers, to make up for the head
-    tp_overlap: bool  # its usual value, with fused attention: both came with Transformer Engine
     gathers_logits: bool = False  # every tensor-parallel GPU computes the loss over the whole vocabulary
     fused_norms: bool = False  # a norm, and the residual add before it, are each one hand-written kernel
     scatters_hops: bool = False  # without `sp`, each tp rank still sends only its slice to the next stage
-    frugal: bool = False  # it rebuilds norms, activations and latent attention's heads, whatever `remat` keeps
+    recomputes_cheaply: bool = False  # it recomputes norms, activations and MLA's heads, whatever `remat` keeps
     overlaps_dispatch: bool = False  # an interleaved pipeline sends one chunk's tokens to experts beside another's work
     headroom: float = 0.0  # memory that its allocator reserves and cannot use, as a share of what is held
+
+    # Its usual values of settings that a job or a layout leaves open.
+    ep_kernel: str = "all_to_all"
+    fused_loss: bool = False
+    grad_dtype: str | None = None
+    tp_overlap: bool = False  # with fused attention: both came with Transformer Engine
 
     # Fitted to runs. Each default leaves its effect out.
     attention: float = 1.0  # rate of its attention kernel on Hopper and later, over cuDNN's
@@ -57,12 +63,29 @@ class Stack:
     fp8: float = 1.0  # the same for its fp8 matmuls, over that
     experts: float = 1.0  # rate of grouped matmuls, over dense ones of the same shape
     network: float = 1.0  # bandwidth in a running job, over that of nccl-tests
+    slowdown: float = 1.0  # of the whole step, for what no other constant explains
     step_s: float = 0.0  # an eager host's work between steps
     one_shot: float | None = None  # latency of a collective that is sent straight to every peer, over NCCL's
+
+    @property
+    def profile(self) -> str:
+        """The name of the shipped profile that it is, or that it starts from."""
+        return self.like or self.name
+
+    def completed(self, job: Job) -> Job:
+        """Returns the job with this stack's usual value for each setting that it leaves open."""
+        usual: dict[str, Any] = {"fused_loss": self.fused_loss, "grad_dtype": self.grad_dtype}
+        usual["ep_kernel"] = self.ep_kernel if job.dispatch == "gather" else "all_to_all"
+        return _with_usual(job, *usual.items())
 
     def overlaps_tp(self, attention: str) -> bool:
         """Returns the usual value of `tp_overlap` for a job whose attention is `flash` or `naive`."""
         return self.tp_overlap and attention == "flash"
+
+
+@lru_cache(maxsize=64)  # a search asks for the same job many times, and a job caches its own counts
+def _with_usual(job: Job, *usual: tuple[str, Any]) -> Job:
+    return replace(job, **{name: value for name, value in usual if getattr(job, name) is None})
 
 
 def load_stack(stack: "str | Stack", fitted: dict[str, Any] = FITTED) -> Stack:

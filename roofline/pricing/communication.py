@@ -253,7 +253,10 @@ class Stretches:
         if collective.axes == ("pp",) and collective.kind == "collective-permute" and collective.overlap == "async":
             # Plain 1F1B has nothing else to run, so a stage waits for what it sends and receives.
             return _beside_kernels(1 * ((pipeline.virtual > 1) | (pipeline.schedule != "1f1b")))
-        beside_matmul = collective.kind in ("all-gather", "reduce-scatter") and collective.axes != ("cp",)
+        beside_matmul = collective.kind in ("all-gather", "reduce-scatter") and collective.axes not in (
+            ("cp",),
+            ("ep",),
+        )
         if self.cluster.gpu.tiles_collectives and beside_matmul and collective.overlap == "blocking":
             return {"tiled": 1}
         return {collective.overlap: 1}

@@ -8,6 +8,7 @@ from ..hardware.chip import Gpu
 from ..hardware.stack import Stack
 from ..ledger import EXACT_F32, Kernel
 from ..units import Amount
+from ..workload.formats import is_quantized
 
 TILE = 128 * 128  # outputs that one SM works on at a time
 
@@ -20,26 +21,14 @@ class Roofline(NamedTuple):
     total_s: Amount
 
 
-def is_fp8(dtype: str) -> bool:
-    """Returns whether operands of this XLA dtype take one byte or less."""
-    return dtype.startswith(("f8", "f4")) or dtype in ("s8", "u8")
-
-
-def is_grouped(kernel: Kernel) -> bool:
-    """Returns whether the kernel multiplies a group of experts at once."""
-    return kernel.grouped
+is_fp8 = is_quantized
 
 
 def peak_flops(kernel: Kernel, gpu: Gpu) -> float:
     """Returns the FLOP/s of the units that run this kernel, as the GPU's datasheet gives them."""
     if kernel.kind == "other" or kernel.dtype in (EXACT_F32, "f64", "c128"):
         return gpu.fp32_flops
-    if kernel.dtype.startswith("f4") and gpu.fp4_flops:
-        return gpu.fp4_flops
-    if is_fp8(kernel.dtype):
-        return gpu.fp8_flops or gpu.bf16_flops
-    # Wider operands run as TF32, at half the rate. A TPU rounds them to bf16.
-    return gpu.bf16_flops if kernel.dtype in ("bf16", "f16") or gpu.mxu > 1 else gpu.bf16_flops / 2
+    return gpu.matmul_flops(kernel.dtype)
 
 
 def ideal_roofline(kernel: Kernel, gpu: Gpu) -> Roofline:

@@ -80,7 +80,9 @@ class Price(Stretches):
 
     def _step_s(self, elapsed_s: ByStretch, offload_s: Amount) -> Amount:
         work_s = total([*elapsed_s.values(), self._waiting_s(elapsed_s)])
-        if self.ideal or not self.stack.eager:
+        if not self.ideal:
+            work_s = work_s * self.stack.slowdown
+        if not self._launched_by_host:
             return work_s + offload_s
         # Each GPU waits for its own host, so all wait for the slowest. A compiled step has no host in the way.
         for_slowest_host = self.stack.straggling * np.log2(self.gpus)
@@ -114,7 +116,7 @@ class Price(Stretches):
 
         One pace holds for all phases, so they get fixed shares of its time. Blocking traffic comes on top of it.
         """
-        if self.ideal or not self.stack.eager:
+        if not self._launched_by_host:
             return gpu_s
         layers = (stretch for (part, _), stretch in self._stretches.items() if part == "layers" and with_traffic)
         blocking_s = total(stretch.traffic_s.get("blocking", 0) for stretch in layers)
@@ -128,6 +130,11 @@ class Price(Stretches):
         unpaced_s = {key: seconds for key, seconds in gpu_s.items() if key[0] not in paced_s}
         return unpaced_s | {(part, phase): paced_s[part] * shares[phase] for part in paced_s for phase in shares}
 
+    @property
+    def _launched_by_host(self) -> bool:
+        """Whether a CPU launches each kernel. It does not under XLA or CUDA graphs."""
+        return self.stack.eager and not (self.ideal or self.ledger.cuda_graphs)
+
     @cached_property
     def _host_s(self) -> Amount:
         return host.launches(self.ledger, self.stack) * self.stack.dispatch_s
@@ -135,7 +142,7 @@ class Price(Stretches):
     @property
     def host_bound(self) -> Amount:
         """Whether an eager stack's host takes longer to issue the layers' kernels than the GPU takes to run them."""
-        return self.stack.eager and self._host_s > self._kernels_s(part="layers")
+        return self._launched_by_host and self._host_s > self._kernels_s(part="layers")
 
     @property
     def _overlaps_across_loops(self) -> bool:

@@ -1,23 +1,34 @@
 """The job: what is trained, apart from where and how it is sharded, and its default batch and sequence length."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from ..errors import InputError, unknown
+from .formats import FORMATS, FROZEN_FORMATS, MXFP8, NVFP4, Format
 from .layout import Layout
 from .models.layers import Matrix
 from .models.shape import Model
-from .parameters import FROZEN_DTYPES, LORA_TARGETS, NARROW_FORMATS, OPTIMIZERS, Adapter, Optimizer, Stored, adapters
+from .parameters import LORA_TARGETS, OPTIMIZERS, Adapter, Optimizer, Stored, adapters
 
-# The dtype of activations. fp8 narrows only the operands of the layers' matmuls; fp32 serves numerical tests.
-PRECISIONS = {"bf16": "bf16", "fp16": "f16", "fp8": "bf16", "fp32": "f32"}
+# The dtype of activations. The quantized precisions narrow only the operands of the layers' matmuls.
+PRECISIONS = {"bf16": "bf16", "fp16": "f16", "fp8": "bf16", "int8": "bf16", "fp4": "bf16", "fp32": "f32"}
+FP8_SCALINGS = ("tensor", "block")
 ATTENTIONS = ("flash", "naive")
 DISPATCHES = ("gather", "einsum")
+EP_KERNELS = ("all_to_all", "deepep", "all_gather")
+FROZEN_DTYPES = ("bf16", *FROZEN_FORMATS)
 STATE_BYTES = {"f32": 4, "bf16": 2}  # of a master weight, a moment or an accumulated gradient, by dtype
 MAX_BATCH = MAX_SEQ_LEN = 2**24
 MAX_RANK = 2**14
+
+# Where the user leaves the batch and the sequence length open.
+SEQ_LEN = 4096
+USUAL_TOKENS, MOST_TOKENS = 2**22, 2**24  # in a step
+MOST_TOKENS_PER_GPU = 2**16
+ROUNDING = 0.05  # how far a batch that is given in tokens may move
+MOST_MOVED = 2**14  # the same in sequences, which keeps the search for a round number short
 
 
 @dataclass(frozen=True)
@@ -28,14 +39,25 @@ class Job:
 
     Attributes:
         batch: Sequences in a step, over all GPUs.
+        seq_len: Tokens in a sequence.
+        precision: The format of the matmuls' operands. Under fp8, int8 and fp4 the rest of the step stays in bf16.
+        attention: `flash` is a fused kernel, and `naive` writes the scores to HBM.
         capacity_factor: An expert's slots over its even share of the tokens.
         dispatch: Whether tokens reach their experts by a `gather`, or by an `einsum` with a one-hot mask.
         master_dtype: The dtype of the trained weights that the optimizer updates.
         state_dtype: The dtype of the optimizer's state.
-        grad_dtype: The dtype in which gradients are accumulated. By default it is that of the master weights.
+        grad_dtype: The dtype in which gradients are accumulated. By default it is the stack's usual one, or else
+            that of the master weights.
         lora: The rank of the adapters. Above 0, they are all that is trained.
         lora_targets: The projections that get an adapter.
         frozen_dtype: The format of the layers' frozen matrices under LoRA.
+        fp8_scaling: Whether fp8 has one scale for each `tensor`, or for each `block` of values, as in MXFP8.
+        ep_kernel: How tokens travel under expert parallelism. `all_to_all` sends a copy for each of a token's
+            experts, `deepep` one for each node and GPU that has some of them, and `all_gather` sends every token to
+            every GPU. By default it is the stack's usual one.
+        fused_loss: Whether the cross-entropy is one kernel that keeps no fp32 copy of the logits. By default it is
+            what the stack usually does.
+        cuda_graphs: Whether an eager stack replays captured graphs, so that the CPU does not launch each kernel.
     """
 
     model: Model
@@ -52,11 +74,17 @@ class Job:
     lora: int = 0
     lora_targets: tuple[str, ...] = LORA_TARGETS
     frozen_dtype: str = "bf16"
+    fp8_scaling: str = "tensor"
+    ep_kernel: str | None = None
+    fused_loss: bool | None = None
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         choices = {"precision": PRECISIONS, "attention": ATTENTIONS, "dispatch": DISPATCHES, "optimizer": OPTIMIZERS}
         choices |= {"master_dtype": STATE_BYTES, "state_dtype": STATE_BYTES, "frozen_dtype": FROZEN_DTYPES}
-        for name, known in (choices | ({"grad_dtype": STATE_BYTES} if self.grad_dtype else {})).items():
+        choices |= {"fp8_scaling": FP8_SCALINGS}
+        optional: dict[str, Collection[str]] = {"grad_dtype": STATE_BYTES, "ep_kernel": EP_KERNELS}
+        for name, known in (choices | {name: known for name, known in optional.items() if getattr(self, name)}).items():
             if getattr(self, name) not in known:
                 raise unknown(name, getattr(self, name), known)
         for name, low, high in (("batch", 1, MAX_BATCH), ("seq_len", 1, MAX_SEQ_LEN), ("lora", 0, MAX_RANK)):
@@ -64,6 +92,10 @@ class Job:
                 raise InputError(f"{name} must be from {low} to {high:,}, not {getattr(self, name):,}.")
         if not 0 < self.capacity_factor <= 1024:
             raise InputError(f"capacity_factor must be above 0 and at most 1,024, not {self.capacity_factor}.")
+        if self.fp8_scaling != "tensor" and self.precision != "fp8":
+            raise InputError(f"--fp8_scaling is for fp8, and the precision is {self.precision}. Add --precision=fp8.")
+        if self.dispatch == "einsum" and self.ep_kernel not in (None, "all_to_all"):
+            raise InputError(f"--ep_kernel={self.ep_kernel} does not go with --dispatch=einsum. Leave one of them out.")
         self._check_lora()
 
     def _check_lora(self) -> None:
@@ -95,6 +127,26 @@ class Job:
         return 4 if self.precision == "fp32" else 2
 
     @property
+    def operands(self) -> Format:
+        """The format in which the layers' matmuls read activations, weights and gradients."""
+        if self.precision == "fp4":
+            return NVFP4
+        return MXFP8 if self.fp8_scaling == "block" else FORMATS[self.precision]
+
+    @property
+    def quantized(self) -> bool:
+        """Whether the layers' matmuls have narrower operands than the activations."""
+        return self.operands.bits < 16
+
+    @property
+    def not_compiled(self) -> str:
+        """Why the built-in step cannot be compiled for this job, which then has formulas alone. Empty if it can."""
+        if not self.operands.block:
+            return ""
+        flag = "--precision=fp4" if self.precision == "fp4" else "--fp8_scaling=block"
+        return f"{flag} needs block-scaled matmuls, which the built-in step does not have"
+
+    @property
     def sums_dtype(self) -> str:
         """The dtype in which gradients are accumulated."""
         return self.grad_dtype or self.master_dtype
@@ -120,7 +172,7 @@ class Job:
 
     def is_narrow(self, matrix: Matrix) -> bool:
         """Returns whether one of the model's matrices is kept in a narrow `frozen_dtype`."""
-        return self.frozen_dtype in NARROW_FORMATS and not matrix.exact
+        return self.frozen_dtype in FROZEN_FORMATS and not matrix.exact
 
     def stored_vectors(self, params: float) -> Stored:
         """Returns what is kept for so many of the model's parameters that belong to no matrix."""
@@ -138,7 +190,7 @@ class Job:
     def stored_matrix(self, matrix: Matrix, *, trained: bool) -> Stored:
         """Returns what is kept for one matrix of a layer or of an adapter, with its bias."""
         if not trained:
-            itemsize = NARROW_FORMATS[self.frozen_dtype].itemsize if self.is_narrow(matrix) else self.itemsize
+            itemsize = FROZEN_FORMATS[self.frozen_dtype].weight_itemsize if self.is_narrow(matrix) else self.itemsize
             kept = Stored(frozen_bytes=matrix.size * itemsize)
         elif self.update.factors(matrix.inputs, matrix.outputs):
             kept = Stored(trained=matrix.size, factors=matrix.inputs + matrix.outputs)
@@ -191,7 +243,7 @@ class Job:
         model = self.model
         if not self.lora:
             return model.flops_per_token(self.seq_len)
-        in_layers = sum(self._matrix_flops(each.matrix) * each.active for each in model.matrices)
+        in_layers = sum(self._matrix_flops(matrix) * active for matrix, _, active in model.matrices)
         return in_layers + 4 * model.vocab * model.d_model + model.mixing_flops(self.seq_len) / self.seq_len
 
     @property
@@ -200,16 +252,6 @@ class Job:
         model = self.model
         routed = model.moe_layers * model.top_k * sum(map(self._matrix_flops, model.expert))
         return self.tokens * (self.flops_per_token - routed * max(1 - self.capacity_factor, 0))
-
-
-# Chooses the batch and the sequence length when the user leaves them open, so that they suit the GPUs.
-
-
-SEQ_LEN = 4096
-USUAL_TOKENS, MOST_TOKENS = 2**22, 2**24  # in a step
-MOST_TOKENS_PER_GPU = 2**16
-ROUNDING = 0.05  # how far a batch that is given in tokens may move
-MOST_MOVED = 2**14  # the same in sequences, which keeps the search for a round number short
 
 
 def seq_len_for(model: Model) -> int:
@@ -248,7 +290,7 @@ def batch_of_tokens(tokens: int, gpus: int, seq_len: int, layouts: Sequence[Layo
 
 def _multiple(gpus: int, seq_len: int, layouts: Sequence[Layout]) -> int:
     """A good batch is a multiple of this many sequences."""
-    return math.lcm(*(_one_round(each, seq_len) for each in layouts)) if layouts else _ranks(gpus, seq_len)
+    return math.lcm(*(_one_round(layout, seq_len) for layout in layouts)) if layouts else _ranks(gpus, seq_len)
 
 
 def _ranks(gpus: int, seq_len: int) -> int:

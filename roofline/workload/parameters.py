@@ -1,4 +1,4 @@
-"""What training keeps for each parameter: optimizer state, LoRA adapters and quantized frozen weights."""
+"""What training keeps for each parameter: optimizer state, LoRA adapters and frozen weights."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,10 +7,8 @@ from ..errors import unknown
 from ..units import Amount
 from .models.layers import Matrix
 
-# What each optimizer keeps and computes. The formulas, the Flax step and the checkpoint's size all read this.
-
-
 NEWTON_SCHULZ_STEPS = 5
+LORA_TARGETS = ("q", "k", "v", "out", "gate", "up", "down")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,36 +44,8 @@ OPTIMIZERS = {
 }
 
 
-# Low-rank adapters (LoRA, arXiv:2106.09685), and the formats in which the frozen weights beside them are kept.
-
-
-LORA_TARGETS = ("q", "k", "v", "out", "gate", "up", "down")
-SCALE_BYTES = 2  # a block's scale is kept in bf16
-
-
-class Format(NamedTuple):
-    """A narrow format: codes of `bits` bits, of which each `block` share one scale."""
-
-    bits: int
-    block: int
-
-    @property
-    def block_bytes(self) -> int:
-        """The bytes of one block, with its scale."""
-        return self.block * self.bits // 8 + SCALE_BYTES
-
-    @property
-    def itemsize(self) -> float:
-        """The bytes of one weight, with its share of the scale."""
-        return self.block_bytes / self.block
-
-
-NARROW_FORMATS = {"fp8": Format(8, 128), "int8": Format(8, 128), "nf4": Format(4, 64)}
-FROZEN_DTYPES = ("bf16", *NARROW_FORMATS)
-
-
 class Adapter(NamedTuple):
-    """Two thin matrices, whose product is added to one segment of a frozen matrix."""
+    """Two thin matrices, whose product is added to one segment of a frozen matrix (LoRA, arXiv:2106.09685)."""
 
     segment: int
     shrink: Matrix  # from the inputs to the rank
@@ -108,9 +78,6 @@ def parse_targets(text: str) -> tuple[str, ...]:
         if name not in ("all", *LORA_TARGETS):
             raise unknown("LoRA target", name, ("all", *LORA_TARGETS))
     return tuple(target for target in LORA_TARGETS if target in names or "all" in names)
-
-
-# What a job keeps for some of its parameters from one step to the next.
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,5 +115,5 @@ class Stored:
 
 
 def _scaled(amount: Amount, factor: Amount) -> Amount:
-    """Nothing stays a plain 0, so that a grid of layouts spends no arithmetic on it."""
+    """Returns `amount * factor`. A scalar 0 stays a scalar, so that it is not broadcast over a grid of layouts."""
     return 0 if isinstance(amount, int) and not amount else amount * factor

@@ -208,5 +208,7 @@ def check_gpus(gpus: int) -> None:
 
 def check_precision(job: Job, cluster: Cluster) -> None:
     """Raises an `InputError` if the cluster's GPUs cannot multiply in the job's precision."""
-    if job.precision == "fp8" and not cluster.gpu.fp8_flops:
-        raise InputError(f"The {cluster.gpu.name} has no fp8 matmuls. Use --precision=bf16, or --cluster=h100.")
+    gpu = cluster.gpu
+    if job.quantized and not gpu.quantized_flops[job.precision]:
+        others = " or ".join(f"--precision={name}" for name, flops in gpu.quantized_flops.items() if flops)
+        raise InputError(f"The {gpu.name} has no {job.precision} matmuls. Use {others or '--precision=bf16'}.")

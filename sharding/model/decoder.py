@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,8 +19,9 @@ from .attention import GroupedAttention, LatentAttention
 from .experts import Mixture
 from .kernels import MASKED
 from .linear_attention import LinearAttention
-from .parts import Axes, Maker, Mlp, Norm, contract
+from .parts import Axes, Maker, Mlp, Norm
 from .placement import Placement
+from .quantize import contract
 
 # The two ends of the model, with the vocabulary split over the shards: no GPU sees a whole table or all logits.
 
@@ -83,6 +85,7 @@ class Head(nnx.Module):
                 return _cross_entropy(place, logits, chunk[1])
 
         x, chunks = self._gathered(x, place), place.layout.loss_chunks
+        chex.assert_shape(targets, (x.shape[0], x.shape[2]))
         if chunks == 1:
             return loss((x, targets))
         x = jnp.moveaxis(x.reshape(*x.shape[:2], chunks, -1, x.shape[-1]), 2, 0)
@@ -148,6 +151,7 @@ class Layer(nnx.Module):
 
     def __call__(self, x: Array, number: Array, place: Placement) -> Array:
         """`number` [W] is which of the model's layers this is for each worker."""
+        chex.assert_shape(x, (place.size("worker"), place.size("seq"), None, place.job.model.d_model))
         with jax.named_scope("attention"):
             x = self.attention_norm(x, lambda y: self._mix(y, number, place))
         with jax.named_scope("mixture" if isinstance(self.mlp, Mixture) else "mlp"):

@@ -4,6 +4,7 @@ import math
 from functools import partial, reduce
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -12,8 +13,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 from meshlens.roofline.workload.models import Matrix, Model
 
-from .parts import Axes, Kernels, Linear, Maker, Mlp, Norm, activate, contract, per_token
+from .parts import Axes, Kernels, Linear, Maker, Mlp, Norm, activate, per_token
 from .placement import Placement
+from .quantize import contract
 
 
 class Routes(NamedTuple):
@@ -59,17 +61,45 @@ def _one_hot(routes: Routes, weights: Array) -> Array:
     return reduce(jnp.add, terms)
 
 
+def _gathers_tokens(place: Placement) -> bool:
+    return place.job.ep_kernel == "all_gather" and place.size("expert") > 1
+
+
+def _gathered_rows(routes: Routes, place: Placement) -> Array:
+    """For each slot of this GPU's experts [E / ep, slots], its row among all the expert-parallel GPUs' tokens."""
+    axes, tokens = place.rules["expert"], len(routes.experts)
+    past_the_end = tokens * place.size("expert")
+    rows = jnp.where(routes.tokens < tokens, routes.tokens + lax.axis_index(axes) * tokens, past_the_end)
+    return lax.all_to_all(rows, axes, 0, 1, tiled=True)
+
+
+def _sum_and_scatter(slots: Array, shares: Array, routes: Routes, place: Placement) -> Array:
+    """Each GPU adds its experts' weighted outputs to every token's row, and a reduce-scatter sums those."""
+    axes = place.rules["expert"]
+    gates = shares.at[routes.tokens, jnp.arange(shares.shape[-1])[:, None]].get(mode="fill", fill_value=0)
+    gates = lax.all_to_all(gates.astype(slots.dtype), axes, 0, 1, tiled=True)
+    sums = jnp.zeros((len(shares) * place.size("expert"), slots.shape[-1]), slots.dtype)
+    sums = sums.at[_gathered_rows(routes, place)].add(slots * gates[..., None], mode="drop")
+    with jax.named_scope("across ep"):
+        return lax.psum_scatter(sums, axes, tiled=True)
+
+
 def _dispatch(x: Array, logits: Array, place: Placement) -> tuple[Array, Routes]:
     """One GPU's tokens [n, D] to the slots of the experts that it holds, [E / ep, slots, D]."""
+    chex.assert_shape(logits, (len(x), place.job.model.experts))
     routes = _routes(logits, place)
-    if place.job.dispatch == "einsum":
+    if _gathers_tokens(place):
+        with jax.named_scope("across ep"):
+            everyone = lax.all_gather(x, place.rules["expert"], tiled=True)
+        slots = jnp.take(everyone, _gathered_rows(routes, place), axis=0, mode="fill", fill_value=0)
+    elif place.job.dispatch == "einsum":
         groups, experts, _ = routes.tokens.shape
         mask = _one_hot(routes, jnp.ones_like(routes.slots, x.dtype))
         slots = contract(mask, x.reshape(groups, -1, x.shape[-1]), -2, -2)
         slots = slots.reshape(*routes.tokens.shape, -1).swapaxes(0, 1).reshape(experts, -1, x.shape[-1])
     else:
         slots = jnp.take(x, routes.tokens, axis=0, mode="fill", fill_value=0)
-    if axes := place.rules["expert"]:
+    if (axes := place.rules["expert"]) and not _gathers_tokens(place):
         slots = lax.all_to_all(slots, axes, 0, 1, tiled=True)
     if axes := place.rules["expert_mlp"]:
         slots = lax.all_gather(slots, axes, axis=1, tiled=True)
@@ -82,6 +112,8 @@ def _combine(slots: Array, bias: Array | None, shares: Array, routes: Routes, pl
         slots = lax.psum_scatter(slots, axes, scatter_dimension=1, tiled=True)
     if bias is not None:
         slots = slots + bias[:, None]
+    if _gathers_tokens(place):
+        return _sum_and_scatter(checkpoint_name(slots, "down"), shares, routes, place)
     if axes := place.rules["expert"]:
         slots = lax.all_to_all(slots, axes, 1, 0, tiled=True)
     slots, width = checkpoint_name(slots, "down"), slots.shape[-1]
@@ -124,7 +156,9 @@ class Mixture(nnx.Module):
         kind = model.expert_mlp
         self.gated = model.gated
         self.router = Linear(make, kind.router, "routed")
-        self.expert_up, self.expert_down = (ExpertMatrices(make, kind.experts, each) for each in kind.expert.matrices)
+        self.expert_up, self.expert_down = (
+            ExpertMatrices(make, kind.experts, matrix) for matrix in kind.expert.matrices
+        )
         self.shared = Mlp(make, kind.shared.matrices, model.gated) if kind.shared.width else None
         self.shared_gate = make.vector((model.d_model,), Axes((None,), "seq")) if kind.shared_gate else None
         self.norms = MixtureNorms(make, model) if kind.norms else None

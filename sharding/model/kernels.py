@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .parts import contract
+from .quantize import contract
 
 MASKED = -1e30  # finite, so that a block with no visible key gets a weight of zero and not NaN
 BLOCK = 512

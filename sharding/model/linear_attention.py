@@ -14,8 +14,9 @@ from meshlens.roofline.workload.models.layers import DELTA_CHUNK, LinearHeads
 from .attention import by_head, by_token
 from .context import in_order, in_ranks_order, own_heads, trade_for_heads, trade_for_tokens
 from .kernels import fused_scope
-from .parts import EPSILON, Axes, Linear, Maker, Norm, contract, silu
+from .parts import EPSILON, Axes, Linear, Maker, Norm, silu
 from .placement import Placement
+from .quantize import contract
 
 # The gated delta rule (arXiv:2412.06464) on one GPU's arrays, a chunk of tokens at a time.
 #

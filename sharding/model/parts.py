@@ -1,24 +1,23 @@
-"""The decoder's building blocks: sharded and quantized weights, matmuls, norms, linear layers and the MLP."""
+"""The decoder's building blocks: sharded weights, matmuls, norms, linear layers and the MLP."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.typing import DTypeLike
 
 from meshlens.roofline.workload.models.layers import Matrix
-from meshlens.roofline.workload.parameters import LORA_TARGETS, NARROW_FORMATS, SCALE_BYTES, adapters
+from meshlens.roofline.workload.parameters import LORA_TARGETS, adapters
 
 from .placement import Placement
+from .quantize import DTYPES, quantized_matmul, saved_quantized
+from .quantize import contract as contract
 
-# Parameters that carry their logical axes.
+EPSILON = 1e-5
 
 
 @dataclass(frozen=True)
@@ -61,105 +60,16 @@ class Maker:
         return nnx.Param(values, axes=replace(axes, vector=True, trained=axes.trained and not self.lora))
 
 
-# Frozen weights in a narrow format. Each block's codes and its scale lie together, so they travel as one array.
-
-
-# The sixteen values of NF4, which are quantiles of a normal distribution (arXiv:2305.14314, appendix E).
-_NEGATIVE = (-1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500)
-_POSITIVE = (0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.5626170, 0.7229568, 1.0)
-NF4 = np.array([*_NEGATIVE, 0.0, *_POSITIVE], np.float32)
-_BYTE_TYPES = {"fp8": jnp.float8_e4m3fn, "int8": jnp.int8}
-_LARGEST = {"fp8": 448.0, "int8": 127.0, "nf4": 1.0}
-
-
-def encode(x: Array, narrow: str) -> Array:
-    """Returns the bytes of `x` in the format `narrow`. Its last dimension must be a whole number of blocks."""
-    blocks = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, NARROW_FORMATS[narrow].block)
-    largest = jnp.maximum(jnp.max(jnp.abs(blocks), -1), 1e-20)
-    scale = (largest / _LARGEST[narrow]).astype(jnp.bfloat16)
-    scaled = jnp.clip(blocks / scale[..., None], -_LARGEST[narrow], _LARGEST[narrow])
-    if narrow == "nf4":
-        low, high = jnp.split(jnp.argmin(jnp.abs(scaled[..., None] - NF4), -1).astype(jnp.uint8), 2, axis=-1)
-        codes = low | high << 4
-    else:
-        rounded = (jnp.round(scaled) if narrow == "int8" else scaled).astype(_BYTE_TYPES[narrow])
-        codes = lax.bitcast_convert_type(rounded, jnp.uint8)
-    return jnp.concatenate([codes, lax.bitcast_convert_type(scale, jnp.uint8)], -1).reshape(*x.shape[:-1], -1)
-
-
-def decode(encoded: Array, narrow: str, dtype: DTypeLike) -> Array:
-    """Returns the values that `encode` has stored, in `dtype`."""
-    blocks = encoded.reshape(*encoded.shape[:-1], -1, NARROW_FORMATS[narrow].block_bytes)
-    codes, scale = blocks[..., :-SCALE_BYTES], lax.bitcast_convert_type(blocks[..., -SCALE_BYTES:], jnp.bfloat16)
-    if narrow == "nf4":
-        nibbles = jnp.concatenate([codes & 15, codes >> 4], -1)
-        # As a staircase, since XLA would not fuse a gather from the table.
-        values = sum((rise * (nibbles > step) for step, rise in enumerate(np.diff(NF4))), NF4[0])
-    else:
-        values = lax.bitcast_convert_type(codes, _BYTE_TYPES[narrow]).astype(jnp.float32)
-    return (values * scale[..., None]).astype(dtype).reshape(*encoded.shape[:-1], -1)
-
-
-# The product of activations and weights, in their own dtype or with fp8 operands.
-
-
 def matmul(x: Array, w: Array, place: Placement, *, exact: bool = False, input_kept_as: str = "elementwise") -> Array:
-    """Returns [..., tokens, inputs] × [..., inputs, outputs]. `exact` keeps the product out of fp8.
+    """Returns [..., tokens, inputs] × [..., inputs, outputs]. An `exact` product is never quantized.
 
     The backward pass reads the input, in the form in which it was multiplied, by its remat name.
     """
-    if place.job.precision == "fp8" and not exact:
-        return _fp8_matmul(input_kept_as, x, w)
+    chex.assert_axis_dimension(w, -2, x.shape[-1])
+    chex.assert_equal_shape_prefix([x, w], x.ndim - 2)
+    if place.job.quantized and not exact:
+        return quantized_matmul(DTYPES[place.job.operands.dtype], input_kept_as, x, w)
     return contract(checkpoint_name(x, input_kept_as), w, -1, -2)
-
-
-def contract(a: Array, b: Array, along_a: int, along_b: int, dtype: DTypeLike | None = None) -> Array:
-    """Multiplies two stacks of matrices along one of the last two dimensions of each."""
-    batch = tuple(range(a.ndim - 2))
-    dims = ((a.ndim + along_a,), (b.ndim + along_b,)), (batch, batch)
-    return lax.dot_general(a, b, dims, preferred_element_type=dtype)
-
-
-class _Scaled(NamedTuple):
-    values: Array
-    scale: Array
-
-
-def _narrow(x: Array, dtype: DTypeLike) -> _Scaled:
-    """Each GPU scales its own matrix to fill the format's range, so scales never travel."""
-    largest = jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True).astype(jnp.float32)
-    scale = jnp.maximum(largest, 1e-20) / float(jnp.finfo(dtype).max)
-    return _Scaled((x / scale).astype(dtype), scale)
-
-
-def _product(a: _Scaled, b: _Scaled, along_a: int, along_b: int, dtype: DTypeLike) -> Array:
-    return (contract(a.values, b.values, along_a, along_b, dtype) * (a.scale * b.scale)).astype(dtype)
-
-
-def _forward(input_kept_as: str, x: Array, w: Array) -> tuple[Array, tuple[_Scaled, Array]]:
-    narrow = _narrow(x, jnp.float8_e4m3fn)
-    # Saved as bytes: JAX 0.10 rounds a saved float as if it had infinities, which turns e4m3's top values into NaN.
-    saved = _Scaled(lax.bitcast_convert_type(narrow.values, jnp.uint8), narrow.scale)
-    saved = jax.tree.map(lambda part: checkpoint_name(part, input_kept_as), saved)
-    return _product(narrow, _narrow(w, jnp.float8_e4m3fn), -1, -2, x.dtype), (saved, w)
-
-
-def _backward(_: str, saved: tuple[_Scaled, Array], dy: Array) -> tuple[Array, Array]:
-    x = _Scaled(lax.bitcast_convert_type(saved[0].values, jnp.float8_e4m3fn), saved[0].scale)
-    w = _narrow(saved[1], jnp.float8_e4m3fn)
-    gradient = _narrow(dy, jnp.float8_e5m2)  # gradients need range more than precision
-    return _product(gradient, w, -1, -1, dy.dtype), _product(x, gradient, -2, -2, dy.dtype)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fp8_matmul(input_kept_as: str, x: Array, w: Array) -> Array:
-    return _forward(input_kept_as, x, w)[0]
-
-
-_fp8_matmul.defvjp(_forward, _backward)
-
-
-EPSILON = 1e-5
 
 
 def per_token(vector: nnx.Param, x: Array) -> Array:
@@ -221,7 +131,10 @@ class Kernels(nnx.Module):
         if not self.adapted:
             return y
         with jax.named_scope("adapter"):
-            x = checkpoint_name(x, input_kept_as)
+            if place.job.quantized and not exact and input_kept_as != "nothing":
+                x = saved_quantized(DTYPES[place.job.operands.dtype], input_kept_as, x)
+            else:
+                x = checkpoint_name(x, input_kept_as)
             widths = (width * y.shape[-1] // sum(self.segments) for width in self.segments)
             terms = [self._adapter(x, segment, width, place) for segment, width in enumerate(widths)]
             return y + jnp.concatenate(terms, axis=-1)
@@ -247,7 +160,7 @@ class Linear(Kernels):
         self.bias = make.vector((matrix.outputs,), bias) if matrix.bias else None
 
     def __call__(self, x: Array, place: Placement, exact: bool = False) -> Array:
-        """`exact` keeps the product out of fp8."""
+        """An `exact` product is never quantized."""
         with jax.named_scope(self.name):
             if self.split in ("outputs", "repeated"):
                 x = place.gather(x, self.shards)

@@ -13,6 +13,8 @@ from meshlens.roofline.errors import InputError
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import AXES, Layout
 
+from .quantize import DTYPES
+
 MeshAxes = tuple[str, ...]
 
 
@@ -66,7 +68,7 @@ class Placement:
 
     def __init__(self, job: Job, layout: Layout, mesh: Mesh | AbstractMesh | None = None) -> None:
         self.job, self.layout = job, layout
-        self.dtype = jnp.dtype({"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}[job.dtype])
+        self.dtype = jnp.dtype(DTYPES[job.dtype])
         sizes = {name: size for axis in layout.order for name, size in _factors(layout, axis).items()}
         self.mesh = _mesh(sizes or {"dp": 1}, mesh)
         self.axes = {axis: tuple(_factors(layout, axis)) for axis in AXES}

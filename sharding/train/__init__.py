@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from meshlens.roofline.errors import InputError
+
 from .ledger import step_ledger
 
 if TYPE_CHECKING:
@@ -18,6 +20,8 @@ def abstract_step(job: "Job", layout: "Layout", mesh: "Mesh | AbstractMesh | Non
 
     Only the devices of `mesh` are used, in their order: the step names its own axes.
     """
+    if job.not_compiled:
+        raise InputError(f"{job.not_compiled}. Use --compile=0 for the formulas.")
     from .trainer import Trainer  # JAX loads only when something is compiled
 
     trainer = Trainer(job, layout, mesh)

@@ -34,7 +34,7 @@ def step_ledger(reading: Reading, job: Job, layout: Layout) -> Ledger:
         mesh=layout.mesh,
         pipeline=Pipeline(job.model.layers, layout.microbatches(job.batch), layout.pp, layout.virtual, layout.schedule),
         kernels=tuple(_placed(kernel, job, layout) for kernel in reading.ledger.kernels),
-        collectives=tuple(_described(each, axes(each.groups), layout) for each in reading.ledger.collectives),
+        collectives=tuple(_described(move, axes(move.groups), layout) for move in reading.ledger.collectives),
         replicated=(),  # what the layout replicates is its purpose
     )
     if layout.pp > 1 and not layout.spmd_pipeline:
@@ -59,10 +59,11 @@ def _described(collective: Collective, axes: tuple[str, ...], layout: Layout) ->
     scope, name = collective.scope, scopes.payload(collective.scope)
     # The step fetches weights again by way of `jax.checkpoint`, whether or not it recomputes anything with them.
     second_fetch = collective.phase == "recompute" and scopes.stored(scope)[0] == "weights"
+    across_ep = name in _TO_EXPERTS and (collective.kind == "all-to-all" or "across ep" in scope)
     return replace(
         collective,
         name=name or collective.name,
         part=_part(collective) if layout.pp > 1 else collective.part,
         phase="backward" if second_fetch or scopes.section(scope) == "step_end" else collective.phase,
-        axes=("ep",) if collective.kind == "all-to-all" and name in _TO_EXPERTS else axes,
+        axes=("ep",) if across_ep else axes,
     )

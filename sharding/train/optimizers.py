@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshlens.roofline.workload.parameters import NEWTON_SCHULZ_STEPS
 
-from ..model.parts import contract
-from .storage import DTYPES, Storage
+from ..model.quantize import DTYPES, contract
+from .storage import Storage
 
 # Adafactor's factored second moment (arXiv:1804.04235), for matrices that are stored flat and in pieces.
 #

@@ -17,15 +17,15 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from meshlens.roofline.workload.formats import FROZEN_FORMATS
 from meshlens.roofline.workload.layout import AXES
-from meshlens.roofline.workload.parameters import NARROW_FORMATS
 from meshlens.roofline.workload.schedules import ceil_div
 
-from ..model.parts import Axes, decode, encode
+from ..model.parts import Axes
 from ..model.placement import MeshAxes, Placement
+from ..model.quantize import DTYPES, decode, encode
 
 GROUPS = 4
-DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}
 
 
 class Storage:
@@ -39,7 +39,7 @@ class Storage:
         """The layers of a `staged` parameter belong to pipeline stages. Any other is cut among the stages."""
         self.name, self.shape, self.axes, self.place = name, shape, axes, place
         job, layout = place.job, place.layout
-        self.narrow = None if axes.exact else NARROW_FORMATS.get(job.frozen_dtype)
+        self.narrow = None if axes.exact else FROZEN_FORMATS.get(job.frozen_dtype)
         self.stages = place.rules["stage"] if staged else ()
         self.chunks = layout.virtual if self.stages else 1
         periods = job.model.order.periods if staged else 1  # a chunk holds whole ones

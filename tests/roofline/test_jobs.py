@@ -147,3 +147,80 @@ def test_a_layouts_ledger_does_not_depend_on_the_grid_that_it_is_in():
         alone = [Price(formula_ledger(job, each, stack), load_cluster("h100"), stack) for each in layouts]
         assert together.step_time_s == pytest.approx([each.step_time_s for each in alone])
         assert together.memory_bytes == pytest.approx([each.memory_bytes for each in alone])
+
+
+MOE = Job(load_model("qwen3-30b-a3b"), batch=16, seq_len=4096)
+
+
+def price(found, cluster="h100", stack="jax", **options):
+    return Price(found, load_cluster(cluster), load_stack(stack), **options)
+
+
+def test_lora_in_fp8_needs_no_more_memory_than_full_training():
+    full, lora = (ledger("fsdp=64,microbatch=8", precision="fp8", batch=512, lora=rank) for rank in (0, 16))
+    assert lora.memory_bytes <= full.memory_bytes
+
+
+@pytest.mark.parametrize(
+    ("precision", "cluster", "tflops"),
+    [
+        ("int8", "tpu-v5e", 394),
+        ("int8", "tpu-v5p", 918),
+        ("int8", "a100-80", 624),
+        ("fp4", "b200", 9000),
+        ("fp32", "h100", 494.5),
+    ],
+)
+def test_the_layers_matmuls_run_at_the_datasheets_rate_for_the_precision(precision, cluster, tflops):
+    priced = price(ledger("fsdp=8", precision=precision), cluster, ideal=True)
+    timed = zip(priced.ledger.kernels, priced.rooflines, strict=True)
+    seconds = sum(times.compute_s * k.count for k, times in timed if (k.kind, k.part) == ("matmul", "layers"))
+    assert seconds == pytest.approx(6 * MATRICES * 4096 / (tflops * 1e12))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "fp8", "cluster": "tpu-v5p"}, "has no fp8 matmuls. Use --precision=int8"),
+        ({"precision": "int8", "cluster": "tpu-v7x"}, "has no int8 matmuls. Use --precision=fp8"),
+        ({"precision": "fp4"}, "H100 has no fp4 matmuls"),
+        ({"fp8_scaling": "block"}, "Add --precision=fp8"),
+        ({"ep_kernel": "deepep"}, "is for a model with experts"),
+        ({"model": "mixtral-8x7b", "ep_kernel": "deepep", "dispatch": "einsum"}, "does not go with"),
+    ],
+)
+def test_a_setting_that_cannot_apply_is_refused_with_its_fix(options, message):
+    with pytest.raises(InputError, match=message):
+        meshlens.sweep(gpus=8, compile=0, **options)
+
+
+def test_block_scaling_saves_a_scale_byte_with_each_32_codes():
+    plain, tensor, block = (
+        ledger("fsdp=8", **job).memory["activations"]
+        for job in ({}, {"precision": "fp8"}, {"precision": "fp8", "fp8_scaling": "block"})
+    )
+    assert (block - tensor) == pytest.approx((plain - tensor) / 32)
+
+
+def test_cuda_graphs_take_the_host_out_of_an_eager_step_and_leave_jax_alone():
+    launched, replayed = (ledger("tp=8", stack="megatron", seq_len=512, cuda_graphs=graphs) for graphs in (False, True))
+    assert price(launched, stack="megatron").host_bound
+    assert price(replayed, stack="megatron").breakdown["overhead"] == pytest.approx(0, abs=1e-9)
+    assert price(ledger("tp=8", cuda_graphs=True)).step_time_s == price(ledger("tp=8")).step_time_s
+
+
+def test_a_fused_loss_holds_a_bf16_logit_and_its_gradient():
+    unfused, fused = (ledger("fsdp=8", stack="torchtitan", fused_loss=fused).memory_bytes for fused in (None, True))
+    assert unfused - fused == pytest.approx(4096 * 128_256 * (14 - 4))
+
+
+@pytest.mark.parametrize("stack", ["jax", "torchtitan", "megatron"])
+def test_each_ep_kernel_moves_its_own_bytes_on_any_stack(stack):
+    def dispatch(ep_kernel):
+        moves = ledger("dp=16,ep=16", MOE, stack, ep_kernel=ep_kernel).collectives
+        (found,) = (move for move in moves if (move.name, move.phase) == ("expert dispatch", "forward"))
+        return found.kind, found.bytes / (4096 * 2048 * 2), found.copies
+
+    assert dispatch("all_to_all") == ("all-to-all", 8, 1)
+    assert dispatch("deepep") == ("all-to-all", 8, 8)
+    assert dispatch("all_gather") == ("all-gather", 16, 1)

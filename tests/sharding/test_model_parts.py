@@ -23,8 +23,9 @@ from meshlens.sharding.model.decoder import window_of
 from meshlens.sharding.model.experts import Mixture, route
 from meshlens.sharding.model.kernels import Mask, best_keys
 from meshlens.sharding.model.linear_attention import delta_rule
-from meshlens.sharding.model.parts import NF4, Maker, decode, encode, matmul
+from meshlens.sharding.model.parts import Maker, matmul
 from meshlens.sharding.model.placement import positions
+from meshlens.sharding.model.quantize import NF4, decode, encode
 
 TOY = Model(layers=1, d_model=8, d_ff=8, heads=4, kv_heads=2, head_dim=4, vocab=8)
 QUICK = {"xla_backend_optimization_level": 0}
@@ -136,18 +137,19 @@ def test_a_mixture_is_the_gated_sum_of_the_chosen_experts():
 
 
 @pytest.mark.compiler
-def test_fp8_products_are_scaled_into_range_and_rounded():
+@pytest.mark.parametrize(("precision", "least", "most"), [("fp8", 0.01, 0.1), ("int8", 0.005, 0.02)])
+def test_quantized_products_are_scaled_into_range_and_rounded(precision, least, most):
     x, w, dy = normal((32, 64), (64, 16), (32, 16))
     x, dy = 1e4 * x, 1e-8 * dy  # past the largest e4m3, and below the smallest e5m2
 
     def both_ways():
         y, pull_back = jax.vjp(
-            lambda x, w: matmul(x, w, one_device(TOY, "fp8")), x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)
+            lambda x, w: matmul(x, w, one_device(TOY, precision)), x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)
         )
         return [array.astype(jnp.float32) for array in (y, *pull_back(dy.astype(jnp.bfloat16)))]
 
     for found, exact in zip(jax.jit(both_ways, compiler_options=QUICK)(), (x @ w, dy @ w.T, x.T @ dy), strict=True):
-        assert 0.01 < np.linalg.norm(found - exact) / np.linalg.norm(exact) < 0.1
+        assert least < np.linalg.norm(found - exact) / np.linalg.norm(exact) < most
 
 
 @pytest.mark.compiler

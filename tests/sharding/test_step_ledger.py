@@ -20,6 +20,7 @@ from benchmarks.formulas_vs_compiler import (
     compiled_ledger,
     gaps_of,
 )
+from meshlens.roofline.errors import InputError
 from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.sharding.train import abstract_step
 from meshlens.sharding.train.trainer import Trainer
@@ -83,6 +84,30 @@ def test_the_compiler_and_the_formulas_agree(suite, case):
 def test_time_and_memory_agree_too(case):
     gaps = gaps_of(*compiled(case), formula_ledger(*case.build()))
     assert abs(gaps.time) <= TIME_TOLERANCE and abs(gaps.memory) <= MEMORY_TOLERANCE, gaps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(
+            Case("llama3-8b,layers=8", "fsdp=8,tp=2,microbatch=2", precision=precision)
+            for precision in ("int8", "fp32")
+        ),
+        Case("llama3-8b,layers=8", "fsdp=8,tp=2,microbatch=2", precision="fp8", options="lora=16"),
+        Case("qwen3-30b-a3b,layers=8", "fsdp=16,ep=8,microbatch=4,remat=full", options="ep_kernel=all_gather"),
+        Case("qwen3-30b-a3b,layers=8", "fsdp=16,ep=8,remat=full", precision="fp8", options="ep_kernel=deepep"),
+    ],
+    ids=lambda case: f"{case.precision} {case.options}",
+)
+def test_they_agree_under_each_precision_and_ep_kernel(case):
+    gaps = gaps_of(*compiled(case), formula_ledger(*case.build()))
+    assert gaps.within(JOBS) and abs(gaps.time) <= TIME_TOLERANCE and abs(gaps.memory) <= MEMORY_TOLERANCE, gaps
+
+
+def test_block_scaled_matmuls_are_declined_and_never_compiled_as_something_else():
+    with pytest.raises(InputError, match=r"--precision=fp4 needs block-scaled matmuls.*--compile=0"):
+        abstract_step(*Case("llama3-8b", "fsdp=8", precision="fp4").build())
 
 
 def test_activations_are_offloaded_under_a_chunked_loss():

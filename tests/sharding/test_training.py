@@ -118,6 +118,13 @@ def test_a_newer_model_or_job_matches_one_device(model, layout, changes):
     chex.assert_trees_all_close(loss_and_gradients(job, layout), expected, rtol=1e-3, atol=5e-6)
 
 
+def test_gathering_tokens_to_the_experts_gives_the_same_gradients():
+    found = loss_and_gradients(
+        job_of("windowed mixture", ep_kernel="all_gather"), "fsdp=2,tp=2,ep=2,etp=2,microbatch=6"
+    )
+    chex.assert_trees_all_close(found, loss_and_gradients(job_of("windowed mixture")), rtol=1e-3, atol=5e-6)
+
+
 def test_adapters_act_as_their_product_added_to_the_frozen_matrices():
     params = params_of(LLAMA, 2)
 

@@ -27,7 +27,7 @@ from meshlens.roofline.workload.layout import AXES, Layout, parse_setting
 from meshlens.roofline.workload.models.load import build_model
 from meshlens.roofline.workload.models.shape import Model
 from meshlens.roofline.workload.parameters import parse_targets
-from meshlens.roofline.workload.rules import broken_rules, check_gpus, divisors
+from meshlens.roofline.workload.rules import broken_rules, check_gpus, check_precision, divisors
 
 # A run as its source describes it, and the likeliest values for what the source leaves unstated.
 
@@ -158,8 +158,9 @@ TUNED_FROM_GPUS = 1024  # nobody gives this many to a trainer that wastes memory
 
 _DIMENSIONS = ["layers", "d_model", "d_ff", "heads", "kv_heads", "head_dim", "vocab", "experts", "top_k"]
 _DIMENSIONS += ["d_ff_expert", "shared_experts", "dense_layers", "q_lora_rank", "kv_lora_rank", "rope_dim"]
+_DIMENSIONS += ["window", "window_layers"]
 _GATED = {"swiglu": True, "geglu": True, "gelu": False, "relu": False, "relu2": False}
-_JOB_WORDS = ["precision", "attention", "dispatch", "optimizer"]
+_JOB_WORDS = ["precision", "attention", "dispatch", "optimizer", "ep_kernel", "fp8_scaling"]
 _JOB_WORDS += ["master_dtype", "state_dtype", "grad_dtype", "frozen_dtype"]
 _CHIP = ("memory_gb", "hbm_gb_s", "watts")  # of a part that is not the preset's
 # The layout's keys by their columns, and the values of those that a source states only when they are unusual.
@@ -176,6 +177,7 @@ READ = (
     *("stack", "gpu", "gpus", "nic_gb_s", "topology", "slices", *_CHIP),
     *(*_DIMENSIONS, "mlp", "tied_embeddings"),
     *("seq_len", "global_batch_seqs", *_JOB_WORDS, "capacity_factor", "lora_rank", "lora_targets"),
+    *("cuda_graphs", "fused_loss"),
     *(*_COUNTS, *_WORDS),
 )
 
@@ -183,10 +185,7 @@ READ = (
 def stated_run(row: Row) -> StatedRun:
     """Returns all that a row says about how its run was set up."""
     cluster, job = _cluster(row), _job(row)
-    if job.precision == "fp32" or (job.precision == "fp8" and not cluster.gpu.fp8_flops):
-        raise InputError(
-            f"{job.precision} runs on the {cluster.gpu.name} cannot be predicted. Check precision and gpu."
-        )
+    check_precision(job, cluster)
     check_gpus(gpus := row.count("gpus"))
     cluster.topology.check(gpus)
     stack = _profile(_trainer(row), job.model, gpus)
@@ -238,9 +237,12 @@ def _job(row: Row) -> Job:
     dimensions: dict[str, Any] = {column: row.count(column) for column in _DIMENSIONS if column in row.cells}
     dimensions |= {"gated": _GATED[mlp], "tied": parse_switch(row.word("tied_embeddings") or 0, "tied_embeddings")}
     stated: dict[str, Any] = {column: row.word(column) for column in _JOB_WORDS if column in row.cells}
+    stated |= {key: parse_switch(row.word(key), key) for key in ("cuda_graphs", "fused_loss") if key in row.cells}
     if "capacity_factor" in row.cells:
         stated["capacity_factor"] = row.number("capacity_factor")
-        if _PROFILES.get(_trainer(row)) == "jax":  # MaxText has a capacity only on its dense path
+        if (
+            _PROFILES.get(_trainer(row)) == "jax" and "ep_kernel" not in stated
+        ):  # MaxText has a capacity only on its dense path
             stated.setdefault("dispatch", "einsum")
     if "lora_rank" in row.cells:
         stated |= {"lora": row.count("lora_rank"), "lora_targets": parse_targets(row.word("lora_targets") or "all")}
