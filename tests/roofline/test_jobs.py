@@ -181,10 +181,10 @@ def test_the_layers_matmuls_run_at_the_datasheets_rate_for_the_precision(precisi
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "fp8", "cluster": "tpu-v5p"}, "has no fp8 matmuls. Use --precision=int8"),
-        ({"precision": "int8", "cluster": "tpu-v7x"}, "has no int8 matmuls. Use --precision=fp8"),
+        ({"precision": "fp8", "cluster": "tpu-v5p"}, "has no fp8 matmuls. Use .*int8"),
+        ({"precision": "int8", "cluster": "tpu-v7x"}, "has no int8 matmuls. Use .*fp8"),
         ({"precision": "fp4"}, "H100 has no fp4 matmuls"),
-        ({"fp8_scaling": "block"}, "Add --precision=fp8"),
+        ({"fp8_scaling": "block"}, "Add .*precision=.?fp8"),
         ({"ep_kernel": "deepep"}, "is for a model with experts"),
         ({"model": "mixtral-8x7b", "ep_kernel": "deepep", "dispatch": "einsum"}, "does not go with"),
     ],

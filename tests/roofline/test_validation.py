@@ -68,7 +68,7 @@ def changed(tmp_path, *rows):
         ({"etp": 2}, "has to divide tp=1"),
         ({"ep": 8, "experts": 4}, "does not divide the model's 4 experts"),
         ({"global_batch_seqs": 60}, "does not divide the batch of 60"),
-        ({"gpu": "a100-80", "precision": "fp8"}, "Check precision"),
+        ({"gpu": "a100-80", "precision": "fp8"}, "has no fp8 matmuls"),
     ],
 )
 def test_an_impossible_row_is_skipped(tmp_path, cells, reason):
