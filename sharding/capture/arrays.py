@@ -1,207 +1,25 @@
-"""Phantom arrays, which have a type and a sharding but no memory, and their lazily computed values."""
+"""Phantom arrays, which have a type and a sharding but no memory. To JAX and to the script they are `jax.Array`s."""
 
-import contextlib
+import functools
 import math
-import threading
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental.layout import Format
-from jax.extend.core import Literal
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from ..compiler import private
-from ..compiler.kernels import equations
-from .recorder import Recorder
+from .cluster import is_simulated
+from .holdings import Allocation
+from .recorder import Origin, Recorder
+from .values import MAX_COMPUTED, MAX_SMALL, Source, is_key, made_up, value_of
 
-# The values of phantom arrays, worked out only when the script looks at them.
-#
-# What is cheap is computed in truth: step counters, random keys, schedules. A matmul's result, a large array, and any
-# float that comes from one of those, is made up. Made-up numbers are 1, so that logarithms and ratios of them exist.
-
-
-MAX_COMPUTED = 2**22  # elements of one array
-HEAVY = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated", "pallas_call", "mpmd_map", "ffi_call"})
-PLACING = frozenset({"sharding_constraint", "reshard", "device_put", "layout_constraint"})
-_CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
-
-_this_thread = threading.local()
-_MAKERS: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()  # each variable's equation
-
-
-class Value(NamedTuple):
-    """An array on the host, and whether any of it is made up."""
-
-    array: Any
-    made_up: bool = False
-
-
-class Pending(NamedTuple):
-    """A variable of one call, whose value may not have been worked out yet."""
-
-    call: "Call"
-    variable: Any
-
-
-Source = Value | Pending
-
-
-def made_up(aval: Any, truth: bool = False) -> Value:
-    """Returns a value of this type that takes no memory. Booleans are `truth`."""
-    if is_key(aval):
-        return Value(np.broadcast_to(np.uint32(1), (*aval.shape, *aval.dtype._impl.key_shape)), True)
-    return Value(np.broadcast_to(np.array(truth if aval.dtype == bool else 1, aval.dtype), aval.shape), True)
-
-
-def is_key(array: Any) -> bool:
-    """Returns whether an array, or its type, holds random keys."""
-    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def size_of(array: Any) -> int:
-    """Returns the elements of an array or of its type. A token has one."""
-    return math.prod(getattr(array, "shape", ()))
-
-
-def multiplies(equation: Any) -> bool:
-    """Returns whether an equation is or holds a matmul, a convolution or a kernel of the user's."""
-    inner = (each for jaxpr in private.inner_jaxprs(equation.params) for each in equations(jaxpr))
-    return equation.primitive.name in HEAVY or any(each.primitive.name in HEAVY for each in inner)
-
-
-def is_computing() -> bool:
-    """Returns whether this thread is working out a value, so that its operations have to run."""
-    return hasattr(_this_thread, "computing")
-
-
-def value_of(source: Source) -> Value:
-    """Returns the value. Keys come as their raw data."""
-    if (known := _known(source)) is not None:
-        return known
-    with ThreadPoolExecutor(1) as thread:  # a new thread is outside the script's mesh, and any trace in progress
-        return thread.submit(_work_out, source).result()
-
-
-class Call:
-    """One call of a jaxpr, with the sources of its arguments and the values found so far."""
-
-    def __init__(self, jaxpr: Any, arguments: Sequence[Source]) -> None:
-        self._jaxpr = jaxpr
-        self.sources: dict[Any, Source] = dict(zip(jaxpr.jaxpr.constvars, map(source_of, jaxpr.consts), strict=True))
-        self.sources.update(zip(jaxpr.jaxpr.invars, arguments, strict=True))
-
-    def results(self) -> list[Source]:
-        """Returns the source of each result."""
-        return [self._source(variable) for variable in self._jaxpr.jaxpr.outvars]
-
-    def advance(self, variable: Any) -> list[Pending]:
-        """Finds the variable's value if it can. Otherwise returns what has to be found first."""
-        if variable not in self.sources:
-            equation = self._maker(variable)
-            operands = [self._source(each) for each in equation.invars]
-            if not _is_cheap(equation, operands) or _is_tainted_float(equation, operands):
-                self._settle(equation, _made_up_results(equation))
-            elif equation.primitive.name in _CALLS:
-                inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-                self._settle(equation, Call(inner, operands).results())
-            elif waiting := [each for each in operands if isinstance(each, Pending) and _known(each) is None]:
-                return waiting[:1]  # if that one is made up, the others may not be needed
-            else:
-                self._settle(equation, _evaluate(equation, [value_of(each) for each in operands]))
-        source = self.sources[variable]
-        if (value := _known(source)) is None:
-            return [source]  # type: ignore[list-item]
-        self.sources[variable] = value
-        return []
-
-    def _source(self, atom: Any) -> Source:
-        return source_of(atom.val) if isinstance(atom, Literal) else self.sources.get(atom) or Pending(self, atom)
-
-    def _maker(self, variable: Any) -> Any:
-        if self._jaxpr not in _MAKERS:
-            _MAKERS[self._jaxpr] = {each: equation for equation in self._jaxpr.eqns for each in equation.outvars}
-        return _MAKERS[self._jaxpr][variable]
-
-    def _settle(self, equation: Any, results: Sequence[Source]) -> None:
-        self.sources.update(zip(equation.outvars, results, strict=True))
-
-
-def source_of(array: Any) -> Source:
-    """Returns a phantom's source, or a real array as a value. A small one is copied: the script may reuse it."""
-    raw = getattr(array, "_base_array", array)
-    if hasattr(raw, "source"):
-        return raw.source
-    return Value(raw.copy() if isinstance(raw, np.ndarray) and raw.size <= MAX_COMPUTED else raw)
-
-
-def _known(source: Source) -> Value | None:
-    found = source.call.sources.get(source.variable) if isinstance(source, Pending) else source
-    return found if isinstance(found, Value) else None
-
-
-def _work_out(source: Any) -> Value:
-    """Keeps its own stack, since a value may be thousands of operations from what is known."""
-    _this_thread.computing, stack = True, [source]
-    while stack:
-        call, variable = stack[-1]
-        if waiting := call.advance(variable):
-            stack.extend(waiting)
-        else:
-            stack.pop()
-    return value_of(source)
-
-
-def _is_cheap(equation: Any, operands: Sequence[Source]) -> bool:
-    """A large operand is no obstacle if it is the script's own data, already on the host."""
-    if equation.primitive.name in _CALLS:
-        return True
-    absent = [atom for atom, each in zip(equation.invars, operands, strict=True) if not _is_data(each)]
-    small = all(size_of(each.aval) <= MAX_COMPUTED for each in (*absent, *equation.outvars))
-    return small and not equation.effects and equation.primitive.name != "shard_map" and not multiplies(equation)
-
-
-def _is_tainted_float(equation: Any, operands: Sequence[Source]) -> bool:
-    """Arithmetic on made-up numbers could give the script a zero or a NaN, so its result is made up too."""
-    if equation.primitive.name in _CALLS or not any(value and value.made_up for value in map(_known, operands)):
-        return False
-    return any(jax.dtypes.issubdtype(each.aval.dtype, np.inexact) for each in equation.outvars)
-
-
-def _is_data(source: Source) -> bool:
-    return isinstance(source, Value) and not source.made_up
-
-
-def _made_up_results(equation: Any) -> list[Value]:
-    """A check that all of an array is finite passes, and one that any of it is NaN does not."""
-    return [made_up(each.aval, equation.primitive.name == "reduce_and") for each in equation.outvars]
-
-
-def _evaluate(equation: Any, operands: list[Value]) -> list[Value]:
-    if equation.primitive.name in PLACING:
-        return operands
-    tainted = any(each.made_up for each in operands)
-    params = {key: None if key in ("sharding", "out_sharding") else each for key, each in equation.params.items()}
-    with contextlib.suppress(Exception):  # a loop's body, say, may name the mesh
-        arrays = [_typed(value.array, atom.aval) for value, atom in zip(operands, equation.invars, strict=True)]
-        results = jax.tree.leaves(equation.primitive.bind(*arrays, **params))
-        return [Value(jax.random.key_data(each) if is_key(each) else each, tainted) for each in results]
-    return _made_up_results(equation)
-
-
-def _typed(array: Any, aval: Any) -> Any:
-    return jax.random.wrap_key_data(array, impl=aval.dtype._impl) if is_key(aval) else np.asarray(array, aval.dtype)
-
-
-# An array that has a type and a sharding but no memory. To JAX and to the script it is a `jax.Array`.
-
-
-Origins = frozenset[Hashable]  # the programs whose results an array comes from
+UNTOUCHED = Origin()
+MAX_PRINTED = 1000  # elements, as in NumPy
 
 
 @dataclass(frozen=True)
@@ -210,8 +28,18 @@ class Shard:
 
     device: Any
     index: tuple[slice, ...]
-    data: "Phantom"
-    replica_id: int = 0
+    data: "Phantom | None"  # none on another process's device
+    replica_id: int
+
+
+class Placed(NamedTuple):
+    """An array's type on its devices. For random keys, all but `keys` describes their raw data."""
+
+    aval: Any
+    sharding: Any
+    keys: Any  # their implementation, or None
+    shard_bytes: int
+    devices: frozenset[int]  # those of the cluster whose own memory holds it
 
 
 def _on_host(name: str) -> Callable[..., Any]:
@@ -231,40 +59,44 @@ class _Fields:
     size = property(lambda self: math.prod(self.shape))
     committed = property(lambda self: self._committed)
     format = property(lambda self: Format(None, self.sharding))
-    is_fully_addressable = True
+    is_fully_addressable = property(lambda self: self.sharding.is_fully_addressable)
     is_fully_replicated = property(lambda self: self.sharding.is_fully_replicated)
     device = property(lambda self: self.sharding if self.sharding.num_devices > 1 else min(self.devices()))
 
 
 class Phantom(_Fields, jax.Array):  # type: ignore[misc]
-    """Its value is worked out or made up when it is read, and reading it tells the recorder."""
+    """Its value is worked out or made up when it is read, and its room is counted until it is freed."""
 
     recorder: ClassVar[Recorder]
+    allocation: Allocation | None = None
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, aval: Any, sharding: Any, committed: bool, source: Source, origins: Origins) -> None:
-        self.aval, self.sharding, self._committed = aval, sharding, committed
-        self.source, self.origins = source, origins
+    def __init__(self, placed: Placed, committed: bool, source: Source, origin: Origin) -> None:
+        self.aval, self.sharding, self.placed = placed.aval, placed.sharding, placed
+        self._committed, self.source, self.origin = committed, source, origin
 
     def __array__(self, dtype: Any = None, context: Any = None, copy: bool | None = None) -> np.ndarray:
+        """A large made-up array stays a view with zero strides, by which a save knows to skip it."""
+        if not (self.is_fully_addressable or self.is_fully_replicated or self._is_whole_here()):
+            self.recorder.let_pass("JAX cannot fetch an array that spans several processes: use process_allgather")
         value = value_of(self.source)
         if value.made_up:
-            self.recorder.read_made_up(scalar=self.size == 1)
+            self.recorder.read_made_up()
+            if self.size > MAX_COMPUTED:
+                return np.broadcast_to(np.ones((), dtype or self.dtype), self.shape)
         return np.array(np.asarray(value.array, self.dtype), dtype, copy=copy or None)
 
     __bool__, __int__, __float__, __complex__ = map(_on_host, ("__bool__", "__int__", "__float__", "__complex__"))
     __index__, tolist, tobytes = map(_on_host, ("__index__", "tolist", "tobytes"))
 
     def __reduce__(self) -> Any:
-        if value_of(self.source).made_up and self.size > 1:
-            self.recorder.guard.stop_saving("a pickle")
-        return np.asarray(self).__reduce__()
+        return np.asarray, (np.asarray(self),)
 
     def __copy__(self, memo: Any = None) -> "Phantom":
-        return self
+        return new_phantom(self.placed, self.source, self.origin, self._committed)
 
-    __deepcopy__ = block_until_ready = __copy__
+    __deepcopy__ = __copy__
 
     def __len__(self) -> int:
         if not self.shape:
@@ -275,78 +107,135 @@ class Phantom(_Fields, jax.Array):  # type: ignore[misc]
         return (self[row] for row in range(len(self)))
 
     def __format__(self, specification: str) -> str:
-        return format(np.asarray(self)[()], specification) if self.size == 1 else repr(self)
+        return format(np.asarray(self)[()], specification) if self.size == 1 else str(self)
 
     def __str__(self) -> str:
-        return format(self)
+        return str(self._printed()) if self.size <= MAX_PRINTED else repr(self)
 
     def __repr__(self) -> str:
-        shown = f"{np.asarray(self)}" if self.size == 1 else f"shape={self.shape}"
-        return f"Array({shown}, dtype={self.dtype})"
+        if self.size > MAX_PRINTED:
+            return f"Array(shape={self.shape}, dtype={self.dtype})"
+        return f"Array({np.array2string(self._printed(), separator=', ', prefix='Array(')}, dtype={self.dtype})"
+
+    def _printed(self) -> np.ndarray:
+        return np.asarray(value_of(self.source).array, self.dtype)
 
     def devices(self) -> set[Any]:
         """Returns the devices that would hold the array."""
         return self.sharding.device_set
 
     def addressable_data(self, index: int) -> "Phantom":
-        """Returns one device's part, which has a true value only if it is the whole."""
-        return self._part(self.sharding._device_assignment[index])
+        """Returns one local device's part, which has a true value only if it is the whole."""
+        return self._part(self.sharding._addressable_device_assignment[index])
 
     @property
     def addressable_shards(self) -> list[Shard]:  # type: ignore[override]
-        """Every device's part."""
-        places = self.sharding.devices_indices_map(self.shape)
-        return [Shard(device, index, self._part(device)) for device, index in places.items()]
+        """The parts on the devices of this process."""
+        return self._shards(self.sharding._addressable_device_assignment)
 
-    global_shards = addressable_shards  # type: ignore[assignment]
+    @property
+    def global_shards(self) -> list[Shard]:  # type: ignore[override]
+        """The parts on all devices."""
+        return self._shards(self.sharding._device_assignment)
 
     def on_device_size_in_bytes(self) -> int:
         """Returns the bytes that all the parts would take."""
-        return math.prod(self.sharding.shard_shape(self.shape)) * self.dtype.itemsize * self.sharding.num_devices
+        return self.placed.shard_bytes * self.sharding.num_devices
 
     def delete(self) -> None:
-        """Does nothing, since nothing is held."""
+        """Frees the array's room. It can still be used, which spares a script the errors of made-up control flow."""
+        if self.allocation:
+            self.allocation.free()
+
+    def is_deleted(self) -> bool:
+        """Returns whether a large array has been donated or deleted."""
+        return self.allocation is not None and self.allocation.lifetime.died < math.inf
 
     def is_ready(self) -> bool:
         """Returns True, since nothing is being computed."""
         return True
 
-    def is_deleted(self) -> bool:
-        """Returns False: a phantom outlives its donation."""
-        return False
+    def block_until_ready(self) -> "Phantom":
+        """Returns the array at once."""
+        return self
 
-    copy_to_host_async = delete
+    def copy_to_host_async(self) -> None:
+        """Does nothing."""
+
+    def unsafe_buffer_pointer(self) -> int:
+        """Returns a number that arrays share only if they share their memory."""
+        return id(self.allocation or self)
+
+    def viewed_as(self, shape: tuple[int, ...], sharding: Any) -> "Phantom":
+        """Returns a phantom that shares this one's memory, such as one device's or one process's part of it."""
+        placed = place(jax.core.ShapedArray(shape, self.dtype), sharding)
+        view = Phantom(placed, True, self.source if shape == self.shape else made_up(placed.aval), self.origin)
+        view.allocation = self.allocation
+        return view
 
     def _part(self, device: Any) -> "Phantom":
-        aval = jax.core.ShapedArray(self.sharding.shard_shape(self.shape), self.dtype)
-        source = self.source if aval.shape == self.shape else made_up(aval)
-        return Phantom(aval, private.on_one_device(device), True, source, self.origins)
+        return self.viewed_as(self.sharding.shard_shape(self.shape), private.on_one_device(device))
+
+    def _shards(self, devices: Iterable[Any]) -> list[Shard]:
+        places = private.replica_ids(self.sharding, self.shape)
+        indices = self.sharding.devices_indices_map(self.shape)
+        return [
+            Shard(device, indices[device], None if device.process_index else self._part(device), places[device])
+            for device in devices
+        ]
+
+    def _is_whole_here(self) -> bool:
+        parts = {str(index) for index in self.sharding.addressable_devices_indices_map(self.shape).values()}
+        return len(parts) * math.prod(self.sharding.shard_shape(self.shape)) == self.size
+
+
+@functools.lru_cache(maxsize=8192)
+def place(aval: Any, sharding: Any) -> Placed:
+    """Returns the type that an array of this shape and dtype has under a sharding, and the room that it takes."""
+    keys = aval.dtype._impl if is_key(aval) else None
+    if keys:
+        aval, sharding = private.physical_type(aval), private.physical_sharding(aval, sharding)
+    bare = jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    bits = 0 if aval.dtype == jax.dtypes.float0 else jax.dtypes.itemsize_bits(aval.dtype)
+    shard_bytes = math.prod(sharding.shard_shape(aval.shape)) * max(bits, 8 if aval.dtype == bool else 0) // 8
+    on_device = is_simulated(sharding) and "host" not in (sharding.memory_kind or "")
+    devices = _numbers(sharding._internal_device_list) if on_device else frozenset()
+    return Placed(private.placed_type(bare, sharding), sharding, keys, shard_bytes, devices)
+
+
+@functools.cache
+def _numbers(devices: Any) -> frozenset[int]:
+    return frozenset(device.id for device in devices)
 
 
 def new_phantom(
-    aval: Any, sharding: Any, source: Source | None = None, origins: Origins = frozenset(), committed: bool = True
+    placed: Placed,
+    source: Source | None = None,
+    origin: Origin = UNTOUCHED,
+    committed: bool = True,
+    where: str = "",
+    made_by: tuple[str, int] = ("device_put", 0),
 ) -> Any:
-    """Returns a phantom of this shape and dtype, or an array of keys around one. With no source, it is made up."""
-    raw = aval
-    if is_key(aval):
-        raw, sharding = private.physical_type(aval), private.physical_sharding(aval, sharding)
-    bare = jax.core.ShapedArray(raw.shape, raw.dtype, weak_type=raw.weak_type)
-    phantom = Phantom(private.placed_type(bare, sharding), sharding, committed, source or made_up(aval), origins)
-    return private.KeyArray(aval.dtype._impl, phantom) if is_key(aval) else phantom
+    """Returns a phantom, or an array of keys around one. With no source, its value is made up."""
+    phantom = Phantom(placed, committed, source or made_up(placed.aval), origin)
+    if placed.devices and phantom.size > MAX_SMALL:
+        phantom.allocation = Phantom.recorder.holdings.allocate(placed.shard_bytes, placed.devices, where, made_by)
+    return private.KeyArray(placed.keys, phantom) if placed.keys else phantom
 
 
 def as_phantom(array: Any) -> Phantom | None:
     """Returns the phantom that an array is or holds, and None for a real one."""
     raw = getattr(array, "_base_array", array)
-    return raw if isinstance(raw, Phantom) else None
+    return raw if type(raw) is Phantom else None
 
 
-def origins_of(*arrays: Any) -> Origins:
-    """Returns the programs whose results any of the arrays comes from."""
-    return frozenset().union(*{phantom.origins for phantom in map(as_phantom, arrays) if phantom is not None})
+def origin_of(arrays: Iterable[Any]) -> Origin:
+    """Returns the latest calls that any of the arrays depends on."""
+    origins = {phantom.origin for phantom in map(as_phantom, arrays) if phantom is not None}
+    return Origin(*map(max, zip(UNTOUCHED, *origins, strict=True))) if origins else UNTOUCHED
 
 
-def install(recorder: Recorder) -> None:
+def install_arrays(recorder: Recorder) -> None:
     """Teaches JAX the new type of array."""
     Phantom.recorder = recorder
     private.add_operators(Phantom)

@@ -1,5 +1,6 @@
-"""What passes between meshlens and the process that runs a script."""
+"""What passes between meshlens and the process that runs a script: plain data, since the two may differ in JAX."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -7,20 +8,23 @@ from ..compiler.program import Program
 
 REQUEST, CAPTURE = "request.pickle", "capture.pickle"  # their files in the process's scratch folder
 
+EndingKind = Literal["repeated", "finished", "timed out", "failed"]
+
 
 @dataclass(frozen=True, kw_only=True)
-class Ending:
-    """Why a script's run came to an end, and what in it may make the reports differ from a real run."""
+class Machines:
+    """The one description of the cluster from which every JAX API answers the script, which is process 0."""
 
-    kind: Literal["repeated", "finished", "saved", "timed out", "failed"]
-    detail: str = ""  # what it was about to save, or the last line of its error
-    traceback: str = ""
-    kept: tuple[str, ...] = ()  # files that it would have overwritten or deleted
-    early_read: str = ""  # where it first read a made-up value, if that was before its step
-    eager_operations: int = 0  # on large arrays, between the step's last two calls
-    eager_matmuls: int = 0  # on large arrays, after the last call of a program
-    local_batch: tuple[int, ...] = ()  # the shape of the data that it took for one process's part of an array
-    xla_flags: tuple[str, ...] = ()  # the GPU's options in its XLA_FLAGS
+    devices: int
+    devices_per_process: int
+    devices_per_slice: int  # that share a `slice_index`: an NVLink domain, or a TPU slice
+    platform: Literal["cuda", "rocm", "tpu"]
+    device_kind: str
+    memory_bytes: int
+    compute_capability: str = ""  # of a GPU
+    cores: int = 1  # of one device: a GPU's SMs, or a TPU's TensorCores
+    slice_shape: tuple[int, ...] = ()  # a TPU slice's chips along each axis
+    devices_per_chip: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,30 +34,89 @@ class Request:
     script: str  # a path, or the name of a module
     is_module: bool = False
     args: tuple[str, ...] = ()
-    devices: int
-    device: dict[str, Any]  # the fields of each stand-in device, but for its id
+    machines: Machines
+    timeout_s: float = 600
     step: str | None = None  # the name of the step's function, if the user gave it
-    timeout_s: float
+    # Called in the script's process with the jit parameters of the step's main program. See `Capture.inspected`.
+    inspect: Callable[[dict[str, Any]], Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Streamed:
+    """An operation that needs no compile, since it is tiny, elementwise or a copy. The bytes are one device's."""
+
+    mesh: dict[str, int]
+    argument_bytes: int
+    result_bytes: int
+    donated_bytes: int = 0
+    host_bytes: int = 0  # that it copies to or from the host
 
 
 @dataclass(frozen=True, kw_only=True)
 class Captured:
-    """One program that the script compiled, as it was lowered for its last call."""
+    """A jitted function or an eager operation, for arguments of certain shapes and shardings."""
 
     function: str
-    calls: int
-    program: Program
-    multiplies: bool  # it has a matmul, a convolution or a kernel of its own
-    learns: bool  # it has a backward pass
-    updates: bool  # it returns an array like one of the matrices that it takes
-    repeated: bool = False  # the script was stopped because this program had become its step
-    axis_order: tuple[str, ...] | None = None  # of its mesh over the devices' numbers, outermost first, if it has one
-    compiles: int = 1  # the shardings of its arguments changed this many times, less one
+    program: Program | Streamed
+    where: str = ""  # the script's line that first called it
+    eager: bool = False
+    multiplies: bool = False  # it has a matmul, a convolution or a custom kernel
+    learns: bool = False  # it has a backward pass
+    # The number of the device at each place of its mesh, row by row. Empty if they are in order.
+    device_order: tuple[int, ...] = ()
+    calls: int = 0  # until the step first repeated
+    compiles: int = 1  # one for each set of argument shardings that it was called with
+
+
+@dataclass(frozen=True)
+class Held:
+    """Arrays that the script keeps on a device while a program that does not take them runs."""
+
+    name: str  # the script's variable
+    where: str  # the line that made them
+    bytes: int
+
+
+@dataclass(frozen=True)
+class StepPart:
+    """One program's part in the step."""
+
+    captured: Captured
+    calls: int = 1
+    held: tuple[Held, ...] = ()  # during the call when that is most, largest first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """All that runs from one update of the weights to the next."""
+
+    parts: tuple[StepPart, ...]
+    whole: bool  # the weights came back to it, so nothing that belongs to it was missed
+    tokens: int | None = None  # in its batches, over all devices
+    # If the batch changed shape: each shape seen, with the number of the first step that had it.
+    shapes: tuple[tuple[int, str], ...] = ()
+    priced_shape: str = ""
+    settled: bool = True  # the shape had stopped changing when the script was stopped
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    """Why a script's run came to an end, and what in it may make the report differ from a real run."""
+
+    kind: EndingKind
+    detail: str = ""  # the last line of its error
+    traceback: str = ""
+    early_read: str = ""  # where it first read a made-up value, if that was before its step
+    eager_matmuls: int = 0  # on large arrays, after the last call of a jitted function
+    refusals: tuple[str, ...] = ()  # what JAX would refuse on the real cluster, and was let pass
+    setup_peak: tuple[Held, ...] = ()  # the most that the first device holds before the step
 
 
 @dataclass(frozen=True)
 class Capture:
-    """The programs of one run of a script, in the order of their first calls, and how the run ended."""
+    """One run of a script."""
 
-    programs: tuple[Captured, ...]
+    others: tuple[Captured, ...]  # the jitted functions outside its step, in the order of their first calls
     ending: Ending
+    step: Step | None = None
+    inspected: Any = None  # what `Request.inspect` returned

@@ -6,29 +6,34 @@ import jax
 from jax.extend import backend, source_info_util
 
 from ..compiler import kernels, private
-from ..compiler.devices import Device, start_quietly
+from ..compiler.devices import start_quietly
 from ..compiler.kernels import stand_ins
-from . import arrays as phantom
-from . import calls as ahead_of_time
-from . import cluster, transfers
-from .calls import Calls
+from .arrays import install_arrays
+from .calls import install_calls
+from .cluster import install_cluster
 from .imports import after_import
 from .recorder import Recorder
 from .records import Request
+from .transfers import install_transfers
+
+# The private names of JAX that only a script needs, by their places inside `jax._src`.
+private.PLACES.update(
+    distributed_state="distributed:global_state",
+    lowerings="pjit:_pjit_lower",
+    modules="interpreters.pxla:_cached_lowering_to_hlo",
+    replica_ids="sharding_impls:device_replica_id_map",
+    pmap_to_global="pmap:host_local_array_to_global_array",
+    pmap_to_local="pmap:global_array_to_host_local_array",
+)
 
 
 def install(request: Request, recorder: Recorder) -> None:
     """Replaces JAX's devices, calls and transfers for the rest of the process."""
     _start_on_cpu()
     source_info_util.register_exclusion(os.path.dirname(__file__))  # no finding should name a line of ours
-    devices = [Device(number, **request.device) for number in range(request.devices)]
-    calls = Calls(recorder, devices[0])
-    cluster.install(devices)
-    phantom.install(recorder)
-    transfers.install(devices[0])
-    transfers.watch_local_data(recorder)
-    ahead_of_time.install(calls)
-    for name, stand_in in {"call_jit": calls.call, **stand_ins()}.items():
+    install_arrays(recorder)
+    install_transfers(install_calls(install_cluster(request.machines, recorder)))
+    for name, stand_in in stand_ins().items():
         private.replace(name, stand_in)
     after_import(kernels.MOSAIC_ATTENTION, lambda module: setattr(module, "cuda_versions", kernels.CUDA_VERSIONS))
 

@@ -1,7 +1,8 @@
 """Runs a training script unchanged, as though `jax.devices()` were the cluster, and prices its step.
 
-This runs the script's code. It allocates no weights and executes no step, and it stops the script when the step
-repeats or before it saves a checkpoint. Our flags come first: all that follows SCRIPT, or -m MODULE, is the script's.
+This runs the script's code. It allocates no weights and executes no step. The script is process 0 of a multi-host
+job, and its step is all that runs from one update of the weights to the next.
+Our flags come first: all that follows SCRIPT, or -m MODULE, is the script's.
 The script's own output goes to stderr.
 
 Examples:
@@ -25,13 +26,21 @@ from meshlens.render.progress import progress, tell
 from meshlens.render.words import counted, hardware_text
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import Cluster
+from meshlens.roofline.hardware.torus import Torus
 from meshlens.roofline.io import expanded
+from meshlens.roofline.units import parse_count
 from meshlens.roofline.workload.rules import check_gpus
+from meshlens.sharding.capture.records import Machines, Request
 
 from .result import ScriptRun
 
 WHAT = "What to run"
 DEFAULT_GPUS = 8
+CHIPS_PER_HOST = 4  # on a TPU board, or in a tray of an NVL72 rack
+LARGEST_SINGLE_TPU_HOST = 8  # chips of a v5e or v6e slice
+# What JAX calls these chips.
+TPU_KINDS = {"TPU v5e": "TPU v5 lite", "TPU v5p": "TPU v5", "TPU v6e": "TPU v6 lite", "TPU v7x": "TPU7x"}
+AMD_ARCHITECTURES = {"MI300X": "gfx942", "MI325X": "gfx942", "MI355X": "gfx950"}
 
 
 def _parse_varied(text: str, name: str) -> tuple[str, list[str]]:
@@ -43,14 +52,40 @@ def _parse_varied(text: str, name: str) -> tuple[str, list[str]]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(HardwareOptions, DeclaredOptions, TraceOptions):
-    """The options of `run`."""
-
-    SECTIONS = (WHAT, RUNS_ON, DECLARED, COMPILING)
+class SimulationOptions(HardwareOptions):
+    """A script, and the cluster that it sees."""
 
     script: str = argument("The script's file, or its module's name", section=WHAT, required=True)
     args: tuple[str, ...] = argument("The script's own arguments", section=WHAT, repeats=True, takes=str)
     module: bool = switch("The script is a module, as with `python -m`. Also written -m MODULE", section=WHAT)
+    step: str | None = option("FUNCTION", "The step's name (default: the one that updates the weights)", section=WHAT)
+    timeout: float = number("Seconds for the script to reach its step, and for a compile", default="600", section=WHAT)
+    gpus: int | None = gpus_option(f"How many the script sees (default: {DEFAULT_GPUS})")
+    devices_per_process: int | None = option(
+        "N", "The script's local devices (default: a host's; 1 for a process a GPU)", parse_count, section=RUNS_ON
+    )
+
+    def request(self, gpus: int | None = None) -> Request:
+        """Returns the request to run the script on `gpus` chips, by default as many as the options give."""
+        gpus = gpus or self.gpus or self.fixed_gpus() or DEFAULT_GPUS
+        if not (self.module or os.path.exists(expanded(self.script))):
+            raise InputError(f"There is no script {self.script[:200]}. Check the path, or name a module with -m.")
+        return Request(
+            script=self.script if self.module else str(expanded(self.script)),
+            is_module=self.module,
+            args=self.args,
+            machines=machines_of(self.hardware(), gpus, self.devices_per_process),
+            step=self.step,
+            timeout_s=self.timeout,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(SimulationOptions, DeclaredOptions, TraceOptions):
+    """The options of `run`."""
+
+    SECTIONS = (WHAT, RUNS_ON, DECLARED, COMPILING)
+
     vary: tuple[Any, ...] = option(
         "NAME=A,B,...",
         "Run once for each value, put in place of {NAME} in the script's arguments, and rank the steps. Repeatable",
@@ -58,13 +93,11 @@ class RunOptions(HardwareOptions, DeclaredOptions, TraceOptions):
         section=WHAT,
         repeats=True,
     )
-    step: str | None = option("FUNCTION", "The step's name (default: the program that repeats)", section=WHAT)
-    timeout: float = number("Seconds for the script to reach its step, and for a compile", default="600", section=WHAT)
-    gpus: int | None = gpus_option(f"How many the script sees (default: {DEFAULT_GPUS})")
+    strict: bool = switch("Exit 1 if the step does not fit, or if its price is only a lower bound", section=WHAT)
     compiler: str = choice(
-        ("host", "cuda"),
-        "XLA's partitioner, or its GPU compiler from meshlens[cuda]",
-        default="host",
+        ("auto", "host", "cuda"),
+        "XLA's GPU compiler (cuda) or its partitioner (host). auto takes cuda where it can",
+        default="auto",
         section=COMPILING,
     )
     no_cache: bool = switch("Neither read nor write compiled results on disk", section=COMPILING)
@@ -75,11 +108,11 @@ class RunOptions(HardwareOptions, DeclaredOptions, TraceOptions):
         for name in names:
             if names.count(name) > 1:
                 raise InputError(f"--vary names {name} twice. List all its values in one.")
-            if not any(f"{{{name}}}" in each for each in self.args):
+            if not any(f"{{{name}}}" in word for word in self.args):
                 raise InputError(f"--vary has nowhere to put {name}. Write {{{name}}} in the script's arguments.")
         if (runs := math.prod(len(values) for _, values in self.vary)) > MAX_POINTS:
             raise InputError(f"--vary makes {runs:,} runs, past the limit of {MAX_POINTS}. List fewer values.")
-        return [dict(zip(names, each, strict=True)) for each in itertools.product(*(each for _, each in self.vary))]
+        return [dict(zip(names, chosen, strict=True)) for chosen in itertools.product(*dict(self.vary).values())]
 
 
 @command(RunOptions)
@@ -92,53 +125,64 @@ def run(options: RunOptions) -> ScriptRun:
     >>> meshlens.run("train.py", "--tp={tp}", gpus=256, vary={"tp": [1, 2, 4, 8]}).variants[0].values
     """
     from meshlens.roofline.target import Target
-    from meshlens.sharding.capture.records import Request
     from meshlens.sharding.compiler.compiling import target_of
     from meshlens.sharding.hlo import Declared
 
     from .runner import Runner
 
-    cluster, gpus = options.hardware(), options.gpus or options.fixed_gpus() or DEFAULT_GPUS
+    cluster, request, combinations = options.hardware(), options.request(), options.combinations()
+    target = Target.of(cluster, options.stack, options.ideal, options.memory_margin)
+    target_of(options.compiler, cluster.gpu)  # refuses a compiler that cannot serve, before the script runs
+    runner = Runner(target, options.compiler, not options.no_cache, Declared.of(**options.declared()), options.timeout)
+    machines = request.machines
+    where = f"a simulated {hardware_text(machines.devices // machines.devices_per_chip, cluster)}"
+    if options.vary:
+        doing = f"Running {counted(len(combinations), 'variant')} of {options.script} on {where}"
+        with progress(doing, len(combinations)) as finished:
+            variants, failures = runner.vary(request, combinations, finished)
+    else:
+        tell(f"Running {options.script} on {where}. The losses that it prints are made up.")
+        variants, failures = (runner.run(request),), {}
+    line = " ".join([options.script, *(word if "{" in word else shlex.quote(word) for word in options.args)])
+    processes = machines.devices // machines.devices_per_process
+    return ScriptRun(line, machines.devices, variants, failures, processes, options.strict)
+
+
+def machines_of(cluster: Cluster, gpus: int, devices_per_process: int | None = None) -> Machines:
+    """Describes a job on `gpus` chips as JAX and XLA would see it.
+
+    XLA gives each NVLink domain a `slice_index` of its own, as it does each TPU slice. A process has a host's devices,
+    unless `devices_per_process` says otherwise.
+    """
     check_gpus(gpus)
     cluster.topology.check(gpus)
-    pricing = Target.of(cluster, options.stack, options.ideal, options.memory_margin)
-    target, declared = target_of(options.compiler, cluster.gpu), Declared.of(**options.declared())
-    runner = Runner(pricing, target, not options.no_cache, declared)
-    request = Request(
-        script=_found(options),
-        is_module=options.module,
-        args=options.args,
-        devices=gpus * cluster.gpu.devices,
-        device=_device(pricing.cluster),
-        step=options.step,
-        timeout_s=options.timeout,
+    gpu, topology = cluster.gpu, cluster.topology
+    devices, shape = gpus * gpu.devices, ()
+    if isinstance(topology, Torus):
+        shape = topology.slicing(gpus).shape
+        chips = math.prod(shape)
+        per_host = chips if len(shape) == 2 and chips <= LARGEST_SINGLE_TPU_HOST else math.gcd(chips, CHIPS_PER_HOST)
+        per_slice, per_host = chips * gpu.devices, per_host * gpu.devices
+        platform, kind, cores = "tpu", TPU_KINDS.get(gpu.name, gpu.name), max(topology.cloud_cores // gpu.devices, 1)
+    else:
+        in_racks = cluster.words.domain == "rack"
+        # NVLink may join only pairs of a host's cards. The host is then the next level that has a size.
+        node = next((level.gpus for level in cluster.levels[2:3] if cluster.words.domain == "pair"), None)
+        per_slice = max(size for size in range(1, (node or cluster.usable_domain) + 1) if devices % size == 0)
+        per_host = math.gcd(per_slice, CHIPS_PER_HOST) if in_racks else per_slice
+        platform, cores = "cuda" if gpu.compute_capability else "rocm", gpu.sms
+        kind = f"NVIDIA {gpu.name}" if gpu.compute_capability else f"AMD Instinct {gpu.name}"
+    if devices % (devices_per_process or 1):
+        raise InputError(f"--devices_per_process={devices_per_process} does not divide the {devices:,} devices.")
+    return Machines(
+        devices=devices,
+        devices_per_process=devices_per_process or per_host,
+        devices_per_slice=per_slice,
+        platform=platform,  # type: ignore[arg-type]
+        device_kind=kind,
+        memory_bytes=round(gpu.memory_bytes / gpu.devices),
+        compute_capability=gpu.compute_capability or AMD_ARCHITECTURES.get(gpu.name, ""),
+        cores=cores,
+        slice_shape=shape,
+        devices_per_chip=gpu.devices,
     )
-    command = " ".join([options.script, *(each if "{" in each else shlex.quote(each) for each in options.args)])
-    where, combinations = hardware_text(gpus, cluster), options.combinations()
-    if not options.vary:
-        tell(f"Running {options.script} on a stand-in for {where}. The losses that it prints are made up.")
-        return ScriptRun(command, request.devices, (runner.run(request),))
-    doing = f"Running {counted(len(combinations), 'variant')} of {options.script} on a stand-in for {where}"
-    with progress(doing, len(combinations)) as finished:
-        return ScriptRun(command, request.devices, *runner.vary(request, combinations, finished))
-
-
-def _found(options: RunOptions) -> str:
-    if options.module:
-        return options.script
-    if not os.path.exists(path := str(expanded(options.script))):
-        raise InputError(f"There is no script {options.script[:200]}. Check the path, or name a module with -m.")
-    return path
-
-
-def _device(cluster: Cluster) -> dict[str, Any]:
-    """Returns what the script can read from each of its devices."""
-    gpu = cluster.gpu
-    maker = "" if cluster.topology.kind == "torus" else "NVIDIA " if gpu.compute_capability else "AMD Instinct "
-    return {
-        "platform": "gpu" if maker else "tpu",
-        "device_kind": maker + gpu.name.replace("TPU v7x", "TPU7x"),  # JAX's own name for that one
-        "compute_capability": gpu.compute_capability,
-        "core_count": gpu.sms,
-        "memory_bytes": round(gpu.memory_bytes),
-    }

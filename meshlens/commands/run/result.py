@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from meshlens.roofline.report import Report
 from meshlens.roofline.result import Result
-from meshlens.sharding.capture.records import Ending
+from meshlens.sharding.capture.records import Ending, Held, Step
 
 
 @dataclass(frozen=True)
@@ -12,24 +12,35 @@ class PricedProgram:
     """A function that a script compiled, with its report or with one line that says why it has none."""
 
     function: str
-    calls: int  # before the script was stopped
+    calls: int  # until the step first repeated
     report: Report | None = None
     failure: str | None = None
-    compiles: int = 1
-    scattered: bool = False  # its mesh lists the devices in an order that no order of its axes gives
-    learns: bool = False  # it has a backward pass
-    updates: bool = False  # it changes matrices that it takes with no matmul, as an optimizer does
+    in_step: bool = False
 
 
 @dataclass(frozen=True)
+class StepProgram:
+    """One of the programs that a step runs. All eager operations together count as one."""
+
+    function: str
+    calls_per_step: int
+    step_time_s: float  # of one call
+
+
+@dataclass(frozen=True, kw_only=True)
 class Variant:
-    """One run of a script: its step's report, and the other programs that it compiled."""
+    """One run of a script."""
 
     values: dict[str, str]  # of the names that were varied
-    report: Report
-    programs: tuple[PricedProgram, ...]  # the step first
+    report: Report  # of the whole step
+    # First the whole step, under the name of its costliest program with a backward pass. Then each other program.
+    programs: tuple[PricedProgram, ...]
+    step_programs: tuple[StepProgram, ...]  # costliest first
+    peak: tuple[Held, ...]  # what a device holds at the step's peak, largest first
+    step: Step
     ending: Ending
     unpriced: int = 0  # small programs past the limit of those that are compiled
+    scattered: bool = False  # a mesh lists its devices in an order that could not be priced
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,16 +51,19 @@ class ScriptRun(Result):
     devices: int
     variants: tuple[Variant, ...]
     failures: dict[str, str] = field(default_factory=dict)  # why a combination has no report
+    processes: int = 1
+    strict: bool = False
 
     @property
     def report(self) -> Report:
-        """The report of the step, in the best variant."""
+        """The report of the whole step, in the best variant."""
         return self.variants[0].report
 
     @property
     def exit_status(self) -> int:
-        """1 if the script failed, although its step was found."""
-        return int(self.variants[0].ending.kind == "failed")
+        """1 if the script failed after its step, or under `strict` if that does not fit or is priced only in part."""
+        doubtful = not self.report.fits or self.report.lower_bound
+        return int(self.variants[0].ending.kind == "failed" or (self.strict and doubtful))
 
     @property
     def varied(self) -> bool:

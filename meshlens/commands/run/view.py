@@ -2,77 +2,117 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 
 from meshlens.commands.programs import FIGURES, figures, ranking_view, row
-from meshlens.render import report as detail
 from meshlens.render import report as report_view
-from meshlens.render.blocks import Answer, Block, Cell, Heading, Table, Text, View, number, remarks
-from meshlens.render.report import cluster_document
+from meshlens.render.blocks import Answer, Block, Cell, Column, Heading, Table, Text, View, number, remarks
 from meshlens.render.results import describe
-from meshlens.render.words import counted, hardware_text, listed
+from meshlens.render.words import counted, hardware_text, listed, percent
 from meshlens.roofline.io import join_settings
 from meshlens.roofline.result import Json
+from meshlens.roofline.units import show_bytes, show_seconds
+from meshlens.sharding.capture.records import Held
 
 from .result import PricedProgram, ScriptRun, Variant
 
-FILES_LISTED = 4
-HOST_DEVICES = 8  # more than this would belong to several processes
+HELD_ROWS = 10
 
 
 def document(run: ScriptRun) -> Json:
-    """Returns the JSON. Its reports are the step and then the other programs, or else each variant's step."""
+    """Returns the JSON. Its reports are the whole step and then the other programs, or else each variant's step."""
     best, price = run.variants[0], run.report.price
-    reports = [labels | report_view.document(each.report) for labels, each in _listed(run) if each.report]
-    failures = {each.function: each.failure for each in best.programs if each.failure} | run.failures
+    reports = [
+        _labels(run, variant, program) | report_view.document(program.report) | _of_step(variant, program)
+        for variant, program in _listed(run)
+        if program.report
+    ]
+    failures = {program.function: program.failure for program in best.programs if program.failure} | run.failures
+    script = {"script": run.command, "devices": run.devices, "processes": run.processes}
     ending = {"ended": best.ending.kind, "notes": list(_notes(run, best)), "failures": failures}
-    head = cluster_document(price.cluster, price.stack.name, price.ideal)
-    return head | {"script": run.command, "devices": run.devices} | ending | {"reports": reports}
+    head = report_view.cluster_document(price.cluster, price.stack.name, price.ideal)
+    return head | script | ending | {"reports": reports}
 
 
 def rows(run: ScriptRun) -> list[Json]:
     """Returns a row for each report of the JSON. Each name that is varied has a column."""
-    return [labels.pop("vary", {}) | labels | row(each.report) for labels, each in _listed(run) if each.report]
+    labelled = ((_labels(run, variant, program), program.report) for variant, program in _listed(run))
+    return [labels.pop("vary", {}) | labels | row(report) for labels, report in labelled if report]
 
 
 def view(run: ScriptRun, full: bool) -> View:
     """Describes the run."""
     best = run.variants[0]
     title = f"{run.command} on {hardware_text(run.devices, run.report.cluster)}"
-    notes = remarks(list(_notes(run, best)), attached=True)
+    before: list[Block] = [Heading(), remarks(list(_notes(run, best)), attached=True)]
     if run.varied:
-        named = {join_settings(each.values): each.report for each in run.variants}
-        findings = detail.findings(run.report)
+        named = {join_settings(variant.values): variant.report for variant in run.variants}
+        findings = report_view.findings(run.report)
         after = [replace(findings, title=f"Findings of {join_settings(best.values)}")] if findings.notes else []
-        before = [Heading(), notes, Answer()]
-        return ranking_view(
-            named, run.failures, full, of="values", title=title, subtitle=_step(best), before=before, after=after
-        )
-    before = [Heading(), notes]
-    whole = report_view.view(run.report, full, title=title, subtitle=_step(best), before=before, after=_others(best))
+        heading = {"of": "values", "title": title, "subtitle": _subtitle(run, best)}
+        return ranking_view(named, run.failures, full, **heading, before=[*before, Answer()], after=after)
+    tables = [*_step_table(best), _held_table(best.peak), *_others(best)]
+    whole = report_view.view(run.report, full, title=title, subtitle=_subtitle(run, best), before=before, after=tables)
     return replace(whole, command="run")
 
 
-def _listed(run: ScriptRun) -> Iterator[tuple[Json, PricedProgram]]:
+def _listed(run: ScriptRun) -> Iterator[tuple[Variant, PricedProgram]]:
     for variant in run.variants:
         for program in variant.programs[: 1 if run.varied else None]:
-            labels: Json = {"function": program.function, "calls": program.calls}
-            if run.varied:
-                labels |= {"vary": variant.values, "name": join_settings(variant.values)}
-            yield labels, program
+            yield variant, program
 
 
-def _step(variant: Variant) -> str:
-    step = variant.programs[0]
-    stopped = " The script was stopped when it repeated." if variant.ending.kind == "repeated" else ""
-    return f"The step is {step.function}, called {counted(step.calls, 'time')}.{stopped}"
+def _labels(run: ScriptRun, variant: Variant, program: PricedProgram) -> Json:
+    labels: Json = {"function": program.function, "calls": program.calls}
+    return labels | ({"vary": variant.values, "name": join_settings(variant.values)} if run.varied else {})
+
+
+def _of_step(variant: Variant, program: PricedProgram) -> Json:
+    if program is not variant.programs[0]:
+        return {}
+    return {"programs": variant.step_programs, "tokens_per_step": variant.step.tokens, "held_at_peak": variant.peak}
+
+
+def _subtitle(run: ScriptRun, variant: Variant) -> str:
+    calls = [
+        f"{program.calls_per_step:,} × {program.function}" if program.calls_per_step > 1 else program.function
+        for program in variant.step_programs
+    ]
+    process = f" The script ran as process 0 of {run.processes:,}." if run.processes > 1 else ""
+    return f"The step is {listed(calls[:3] if len(calls) <= 3 else [*calls[:2], f'{len(calls) - 2} more'])}.{process}"
+
+
+def _step_table(variant: Variant) -> list[Block]:
+    programs, step_s = variant.step_programs, variant.report.step_time_s
+    if len(programs) == 1 and programs[0].calls_per_step == 1:
+        return []
+    rows: list[list[Cell]] = [
+        [
+            program.function,
+            number(program.calls_per_step),
+            number(program.step_time_s, show_seconds),
+            number(program.calls_per_step * program.step_time_s / step_s if step_s else 0, percent),
+        ]
+        for program in programs
+    ]
+    return [Table(title="Programs in a step", columns=["function", "calls", "each", "share"], rows=rows, wide=False)]
+
+
+def _held_table(peak: tuple[Held, ...]) -> Table:
+    shown, rest = peak[:HELD_ROWS], peak[HELD_ROWS:]
+    rows: list[list[Cell]] = [[held.name, number(held.bytes, show_bytes), PurePath(held.where).name] for held in shown]
+    if rest:
+        rows.append([f"{len(rest):,} more", number(sum(held.bytes for held in rest), show_bytes)])
+    columns = [Column("name", wraps=True), "size", Column("source", wraps=True)]
+    return Table(title="Held at the peak", columns=columns, rows=rows, wide=False)
 
 
 def _others(variant: Variant) -> list[Block]:
     def cells(program: PricedProgram) -> list[Cell]:
         return [program.function, number(program.calls), *(figures(program.report) if program.report else [])]
 
-    others = variant.programs[1:]
-    lines = [f"{each.function} cannot be compiled. {each.failure}" for each in others if each.failure]
+    others = [program for program in variant.programs if not program.in_step]
+    lines = [f"{program.function} cannot be compiled. {program.failure}" for program in others if program.failure]
     lines += [f"{counted(variant.unpriced, 'more program')} not compiled."] if variant.unpriced else []
     columns = ["function", "calls", "time", *FIGURES[1:]]
     table = Table(title="Other programs", columns=columns, rows=list(map(cells, others)))
@@ -81,40 +121,38 @@ def _others(variant: Variant) -> list[Block]:
 
 def _notes(run: ScriptRun, variant: Variant) -> Iterator[str]:
     """Yields what happened in the run that the step's report does not show."""
-    ending, step = variant.ending, variant.programs[0]
-    if ending.kind == "saved":
-        yield f"The script was stopped before it could save {ending.detail}, since its weights are made up."
+    ending, step, main = variant.ending, variant.step, variant.step.parts[0].captured
     if ending.kind == "failed":
         yield f"The script failed after it called its step, perhaps on a made-up value: {ending.detail}"
     if ending.kind == "timed out":
         yield "The script ran out of time before its step repeated."
-    if ending.kept:
-        more = [f"{len(ending.kept) - FILES_LISTED:,} more"] if len(ending.kept) > FILES_LISTED else []
-        yield f"The script was kept from overwriting or deleting {listed([*ending.kept[:FILES_LISTED], *more])}."
+    if not step.whole and main.calls:
+        yield f"No updated weights came back to {main.function}, so a real step may run more than is priced here."
+    if not main.learns:
+        yield f"{main.function} has no backward pass. If another function is the step, name it with --step."
+    if step.shapes:
+        seen = listed([f"{shape} from step {first:,}" for first, shape in step.shapes])
+        which = "the last" if step.settled else "the largest, and a longer run may reach others"
+        yield f"The batch changes shape: {seen}. This step has {step.priced_shape}, {which}."
     if ending.early_read:
         yield f"{ending.early_read} read a made-up value before the step. A shape that depends on it is wrong."
-    if ending.eager_operations:
-        operations = counted(ending.eager_operations, "operation")
-        yield f"Each step also has {operations} on large arrays outside any jitted function, not priced here."
-    if parts := [each.function for each in variant.programs[1:] if each.calls and (each.learns or each.updates)]:
-        others = listed(list(dict.fromkeys(parts)))
-        yield f"A whole step may also run {others}. This is the time of one call of {step.function} alone."
-    if not step.learns:
-        yield f"{step.function} has no backward pass. If another function is the step, name it with --step."
-    if ending.local_batch and run.devices > HOST_DEVICES:
-        shape = "×".join(map(str, ending.local_batch))
-        yield f"One process holds all the devices, so its local data of {shape} is priced as the whole batch."
+    yield from (f"This would fail on the cluster, at {refusal}." for refusal in ending.refusals)
+    setup_bytes = sum(held.bytes for held in ending.setup_peak)
+    if setup_bytes > max(variant.report.capacity_bytes, variant.report.memory_bytes):
+        largest = ending.setup_peak[0]
+        yield (
+            f"Before its step the script holds {show_bytes(setup_bytes)} on its first device, which does not fit. "
+            f"{show_bytes(largest.bytes)} of it is made at {largest.where}. Make it under jax.jit with out_shardings."
+        )
     if variant.report.gpus < run.devices:
         yield f"The step uses {variant.report.gpus:,} of the {run.devices:,} devices."
-    if step.compiles > 1:
+    if main.compiles > 1:
         yield (
-            f"{step.function} is compiled {step.compiles} times, since its arguments' shardings change between calls. "
+            f"{main.function} is compiled {main.compiles} times, since its arguments' shardings change between calls. "
             "This is the last. To keep the first, give the jit out_shardings."
         )
-    if step.scattered:
-        yield "The mesh lists its devices out of order. It is priced as if it listed them row by row."
-    if ending.xla_flags:
-        yield f"The script's XLA_FLAGS are not applied: {', '.join(ending.xla_flags)}."
+    if variant.scattered:
+        yield "The mesh lists its devices out of order. It is priced as if `create_device_mesh` had laid it out."
 
 
 describe(ScriptRun, view=view, document=document, rows=rows)
