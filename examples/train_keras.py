@@ -10,14 +10,15 @@ os.environ["KERAS_BACKEND"] = "jax"
 import keras
 import numpy as np
 
-FEATURES, WIDTH, BATCH = 256, 8192, 8192
+FEATURES, WIDTH, BATCH = 256, 8192, 4096  # the batch is one process's
 
 devices = keras.distribution.list_devices()
 layouts = keras.distribution.LayoutMap(
     keras.distribution.DeviceMesh((len(devices) // 8, 8), ["batch", "model"], devices)
 )
 layouts[".*up/kernel"], layouts[".*down/kernel"] = (None, "model"), ("model", None)
-keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch"))
+distribution = keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch", auto_shard_dataset=False)
+keras.distribution.set_distribution(distribution)
 keras.config.set_dtype_policy("mixed_bfloat16")
 
 up, down = keras.layers.Dense(4 * WIDTH, "gelu", name="up"), keras.layers.Dense(WIDTH, name="down")

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import AxisType, NamedSharding
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 
@@ -140,7 +141,7 @@ def main():
     jax.distributed.initialize()
     config, devices = MODELS[args.model], jax.device_count()
     shape = args.dp, devices // (args.dp * args.tp), args.tp
-    mesh = jax.make_mesh(shape, ("dp", "fsdp", "tp"), axis_types=(AxisType.Auto,) * 3)
+    mesh = Mesh(mesh_utils.create_device_mesh(shape), ("dp", "fsdp", "tp"))
     jax.set_mesh(mesh)
     shardings = state_shardings(config, mesh)
     state = jax.jit(init, static_argnums=1, out_shardings=shardings)(jax.random.key(0), config)
@@ -154,7 +155,7 @@ def main():
         print(f"step {step}: loss {float(loss):.3f} in {time.perf_counter() - start:.2f} s")
         if step % 1000 == 0:
             with open(f"llama-{jax.process_index()}.pkl", "wb") as file:
-                pickle.dump(jax.tree.map(lambda x: [each.data for each in x.addressable_shards], state), file)
+                pickle.dump(jax.tree.map(lambda x: [shard.data for shard in x.addressable_shards], state), file)
 
 
 if __name__ == "__main__":

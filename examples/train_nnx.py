@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import AxisType
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -24,7 +24,7 @@ parser.add_argument("--save_every", type=int, default=1000)
 args = parser.parse_args()
 
 VOCAB, HEAD_WIDTH = 32768, 128
-jax.set_mesh(jax.make_mesh((jax.device_count(),), ("fsdp",), axis_types=(AxisType.Auto,)))
+jax.set_mesh(Mesh(jax.devices(), "fsdp"))
 
 
 def linear(inputs, outputs, rngs):

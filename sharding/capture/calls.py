@@ -162,7 +162,7 @@ class Calls:
             for position, sharding in used
             if position < len(jaxpr.in_avals)
         }
-        results = _result_shardings(lowering, len(jaxpr.out_avals), meshes, private.on_one_device(_first(alone)))
+        results = _result_shardings(lowering, jaxpr, meshes, private.on_one_device(_first(alone)))
         results = list(map(_with_axis_types, results, jaxpr.out_avals))
         return self._prepared_as(params, taken, results, details["committed"], lowering, options)
 
@@ -268,20 +268,29 @@ def _meshes(lowering: Any) -> list[Mesh]:
     return [mesh for mesh in dict.fromkeys(named) if isinstance(mesh, Mesh) and not mesh.empty]
 
 
-def _result_shardings(lowering: Any, count: int, meshes: list[Mesh], alone: Sharding) -> list[Sharding]:
+def _result_shardings(lowering: Any, jaxpr: Any, meshes: list[Mesh], alone: Sharding) -> list[Sharding]:
     """Returns the sharding of each result: the one that was asked for, or else the one that XLA would choose."""
-    asked = lowering.compile_args["out_shardings"][:count]
+    asked = lowering.compile_args["out_shardings"][: len(jaxpr.out_avals)]
     if not meshes or all(map(_is_settled, asked)):
         return [sharding if _is_settled(sharding) else alone for sharding in asked]
 
-    def on_a_mesh(spec: PartitionSpec) -> NamedSharding:
-        axes = {axis for entry in spec for axis in _named_axes(entry)}
-        return NamedSharding(next(mesh for mesh in meshes if axes <= set(mesh.axis_names)), spec)
+    details = lowering.compile_args
+    arguments = zip(details["in_shardings"], details["global_in_avals"], strict=False)
+    first: Any
+    first, first_aval = next((pair for pair in arguments if isinstance(pair[0], NamedSharding)), (None, None))
 
-    specs = result_specs(lowering.stablehlo())[len(lowering.compile_args["ordered_effects"]) :]
-    return [
-        sharding if _is_settled(sharding) else on_a_mesh(spec) for sharding, spec in zip(asked, specs, strict=False)
-    ]
+    def on_a_mesh(spec: PartitionSpec, aval: Any) -> NamedSharding:
+        """As JAX does, this returns the first argument's own sharding where that means the same."""
+        axes = {axis for entry in spec for axis in _named_axes(entry)}
+        chosen = NamedSharding(next(mesh for mesh in meshes if axes <= set(mesh.axis_names)), spec)
+        comparable = _is_settled(first) and first.memory_kind == chosen.memory_kind and first_aval.ndim == aval.ndim
+        return (
+            first if comparable and first.mesh == chosen.mesh and first.is_equivalent_to(chosen, aval.ndim) else chosen
+        )
+
+    specs = result_specs(lowering.stablehlo())[len(details["ordered_effects"]) :]
+    results = zip(asked, specs, jaxpr.out_avals, strict=False)
+    return [sharding if _is_settled(sharding) else on_a_mesh(spec, aval) for sharding, spec, aval in results]
 
 
 def _with_axis_types(sharding: Sharding, aval: Any) -> Sharding:

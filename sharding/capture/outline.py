@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from ..compiler.kernels import equations
-from .values import HEAVY, PLACING, multiplies, size_of
+from .values import HEAVY, KERNELS, PLACING, multiplies, size_of
 
 MIN_SEQUENCE = 8  # an integer array with a shorter last axis holds labels, coordinates or keys
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _PMAP_FILE = os.path.join(_JAX_FOLDER, "_src", "pmap.py")
-_NEEDS_DEVICES = PLACING | {"shard_map", "pallas_call", "mpmd_map", "ffi_call", "custom_partitioning"}
+_NEEDS_DEVICES = PLACING | KERNELS | {"shard_map", "custom_partitioning"}
 _CONTAINERS = {"scan", "while", "shard_map"}
 _STREAMING = ("jit", "custom_jvp_call", "broadcast_in_dim", "iota", "reduce_")
 _REORDERING = ("sort", "cum", "rev", "transpose", "fft", "scatter", "gather", "dynamic", "while", "scan", "cond")

@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 from ..compiler.program import Program
 
-REQUEST, CAPTURE = "request.pickle", "capture.pickle"  # their files in the process's scratch folder
-
 EndingKind = Literal["repeated", "finished", "timed out", "failed"]
 
 
@@ -35,7 +33,6 @@ class Request:
     is_module: bool = False
     args: tuple[str, ...] = ()
     machines: Machines
-    timeout_s: float = 600
     step: str | None = None  # the name of the step's function, if the user gave it
     # Called in the script's process with the jit parameters of the step's main program. See `Capture.inspected`.
     inspect: Callable[[dict[str, Any]], Any] | None = None

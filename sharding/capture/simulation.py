@@ -5,9 +5,9 @@ import os
 import jax
 from jax.extend import backend, source_info_util
 
-from ..compiler import kernels, private
+from ..compiler import private
 from ..compiler.devices import start_quietly
-from ..compiler.kernels import stand_ins
+from ..compiler.libraries import hooks
 from .arrays import install_arrays
 from .calls import install_calls
 from .cluster import install_cluster
@@ -33,9 +33,7 @@ def install(request: Request, recorder: Recorder) -> None:
     source_info_util.register_exclusion(os.path.dirname(__file__))  # no finding should name a line of ours
     install_arrays(recorder)
     install_transfers(install_calls(install_cluster(request.machines, recorder)))
-    for name, stand_in in stand_ins().items():
-        private.replace(name, stand_in)
-    after_import(kernels.MOSAIC_ATTENTION, lambda module: setattr(module, "cuda_versions", kernels.CUDA_VERSIONS))
+    hooks.install(jax.default_backend(), after_import)
 
 
 def _start_on_cpu() -> None:

@@ -22,7 +22,8 @@ from .cluster import for_real
 
 MAX_COMPUTED = 2**22  # elements of an array whose value is worked out
 MAX_SMALL = 2**16  # elements of an array that takes no time or memory worth counting
-HEAVY = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated", "pallas_call", "mpmd_map", "ffi_call"})
+KERNELS = frozenset({"pallas_call", "mpmd_map", "ffi_call", "library_kernel"})
+HEAVY = KERNELS | {"dot_general", "ragged_dot_general", "conv_general_dilated", "scaled_matmul_wrapper"}
 PLACING = frozenset({"sharding_constraint", "reshard", "device_put", "layout_constraint"})
 _CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 

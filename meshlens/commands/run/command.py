@@ -13,28 +13,26 @@ Examples:
 
 import itertools
 import math
-import os
 import shlex
 from dataclasses import dataclass
 from typing import Any
 
 from meshlens.options.call import TraceOptions, command
 from meshlens.options.compiling import COMPILING, DECLARED, DeclaredOptions
-from meshlens.options.declaration import MAX_POINTS, argument, choice, number, option, switch
+from meshlens.options.declaration import MAX_POINTS, choice, option, switch
 from meshlens.options.hardware import RUNS_ON, HardwareOptions, gpus_option
+from meshlens.options.script import PROCESS, WHAT, ScriptOptions
 from meshlens.render.progress import progress, tell
 from meshlens.render.words import counted, hardware_text
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import Cluster
 from meshlens.roofline.hardware.torus import Torus
-from meshlens.roofline.io import expanded
 from meshlens.roofline.units import parse_count
 from meshlens.roofline.workload.rules import check_gpus
 from meshlens.sharding.capture.records import Machines, Request
 
 from .result import ScriptRun
 
-WHAT = "What to run"
 DEFAULT_GPUS = 8
 CHIPS_PER_HOST = 4  # on a TPU board, or in a tray of an NVL72 rack
 LARGEST_SINGLE_TPU_HOST = 8  # chips of a v5e or v6e slice
@@ -52,14 +50,10 @@ def _parse_varied(text: str, name: str) -> tuple[str, list[str]]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimulationOptions(HardwareOptions):
+class SimulationOptions(ScriptOptions, HardwareOptions):
     """A script, and the cluster that it sees."""
 
-    script: str = argument("The script's file, or its module's name", section=WHAT, required=True)
-    args: tuple[str, ...] = argument("The script's own arguments", section=WHAT, repeats=True, takes=str)
-    module: bool = switch("The script is a module, as with `python -m`. Also written -m MODULE", section=WHAT)
     step: str | None = option("FUNCTION", "The step's name (default: the one that updates the weights)", section=WHAT)
-    timeout: float = number("Seconds for the script to reach its step, and for a compile", default="600", section=WHAT)
     gpus: int | None = gpus_option(f"How many the script sees (default: {DEFAULT_GPUS})")
     devices_per_process: int | None = option(
         "N", "The script's local devices (default: a host's; 1 for a process a GPU)", parse_count, section=RUNS_ON
@@ -68,15 +62,12 @@ class SimulationOptions(HardwareOptions):
     def request(self, gpus: int | None = None) -> Request:
         """Returns the request to run the script on `gpus` chips, by default as many as the options give."""
         gpus = gpus or self.gpus or self.fixed_gpus() or DEFAULT_GPUS
-        if not (self.module or os.path.exists(expanded(self.script))):
-            raise InputError(f"There is no script {self.script[:200]}. Check the path, or name a module with -m.")
         return Request(
-            script=self.script if self.module else str(expanded(self.script)),
+            script=self.script_path(),
             is_module=self.module,
             args=self.args,
             machines=machines_of(self.hardware(), gpus, self.devices_per_process),
             step=self.step,
-            timeout_s=self.timeout,
         )
 
 
@@ -84,7 +75,7 @@ class SimulationOptions(HardwareOptions):
 class RunOptions(SimulationOptions, DeclaredOptions, TraceOptions):
     """The options of `run`."""
 
-    SECTIONS = (WHAT, RUNS_ON, DECLARED, COMPILING)
+    SECTIONS = (WHAT, RUNS_ON, PROCESS, DECLARED, COMPILING)
 
     vary: tuple[Any, ...] = option(
         "NAME=A,B,...",
@@ -125,6 +116,7 @@ def run(options: RunOptions) -> ScriptRun:
     >>> meshlens.run("train.py", "--tp={tp}", gpus=256, vary={"tp": [1, 2, 4, 8]}).variants[0].values
     """
     from meshlens.roofline.target import Target
+    from meshlens.sharding.capture.process import Launcher
     from meshlens.sharding.compiler.compiling import target_of
     from meshlens.sharding.hlo import Declared
 
@@ -133,16 +125,18 @@ def run(options: RunOptions) -> ScriptRun:
     cluster, request, combinations = options.hardware(), options.request(), options.combinations()
     target = Target.of(cluster, options.stack, options.ideal, options.memory_margin)
     target_of(options.compiler, cluster.gpu)  # refuses a compiler that cannot serve, before the script runs
-    runner = Runner(target, options.compiler, not options.no_cache, Declared.of(**options.declared()), options.timeout)
+    declared = Declared.of(**options.declared())
     machines = request.machines
     where = f"a simulated {hardware_text(machines.devices // machines.devices_per_chip, cluster)}"
-    if options.vary:
-        doing = f"Running {counted(len(combinations), 'variant')} of {options.script} on {where}"
-        with progress(doing, len(combinations)) as finished:
-            variants, failures = runner.vary(request, combinations, finished)
-    else:
-        tell(f"Running {options.script} on {where}. The losses that it prints are made up.")
-        variants, failures = (runner.run(request),), {}
+    with Launcher(options.launch(), many=len(combinations) > 1) as launcher:
+        runner = Runner(launcher, target, options.compiler, not options.no_cache, declared, options.timeout)
+        if options.vary:
+            doing = f"Running {counted(len(combinations), 'variant')} of {options.script} on {where}"
+            with progress(doing, len(combinations)) as finished:
+                variants, failures = runner.vary(request, combinations, finished)
+        else:
+            tell(f"Running {options.script} on {where}. The losses that it prints are made up.")
+            variants, failures = (runner.run(request),), {}
     line = " ".join([options.script, *(word if "{" in word else shlex.quote(word) for word in options.args)])
     processes = machines.devices // machines.devices_per_process
     return ScriptRun(line, machines.devices, variants, failures, processes, options.strict)

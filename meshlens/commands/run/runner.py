@@ -1,6 +1,7 @@
 """From a script to its reports: runs it, compiles the programs that it made, and prices its step."""
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from meshlens.roofline.io import join_settings
 from meshlens.roofline.ledger import Ledger, Unknown
 from meshlens.roofline.report import Report
 from meshlens.roofline.target import Target
-from meshlens.sharding.capture import process as script
+from meshlens.sharding.capture.process import Launcher
 from meshlens.sharding.capture.records import Capture, Captured, Request, Step, Streamed
 from meshlens.sharding.compiler.compiling import program_task
 from meshlens.sharding.compiler.program import Program
@@ -25,6 +26,7 @@ from .step import PricedPart, held_at_peak, main_part, on_its_devices, streamed_
 MAX_OTHERS = 24  # programs outside the step that are priced. A script may jit the making of each weight
 ONE_WORKER_BYTES = 300_000  # of StableHLO beside the largest program's, which compile sooner than a worker starts
 EAGER = "eager operations"
+_ABOUT_PROCESSES = re.compile(r"addressable|multi-?(host|worker|process)|numpy inputs", re.IGNORECASE)
 
 Values = dict[str, str]
 
@@ -34,6 +36,7 @@ class Runner:
     """Prices scripts.
 
     Attributes:
+        launcher: Starts the script's process.
         target: What the programs are priced on.
         compiler: `auto`, `host` or `cuda`, for the step's jitted programs. All others are only partitioned.
         cache: Whether compiles are kept on disk.
@@ -41,6 +44,7 @@ class Runner:
         timeout_s: The seconds that one compile may take.
     """
 
+    launcher: Launcher
     target: Target
     compiler: str = "auto"
     cache: bool = True
@@ -56,8 +60,8 @@ class Runner:
         """
         POOL.prepare(FOR_PROGRAMS)
         filled = replace(request, args=tuple(_filled(argument, values or {}) for argument in request.args))
-        capture = script.capture(filled, f"[{join_settings(values)}] " if values else "")
-        step = step_of(capture, request)
+        capture = self.launcher.capture(filled, f"[{join_settings(values)}] " if values else "", self.analysis)
+        step = step_of(capture, request, self.timeout_s)
         others = [] if values else sorted(capture.others, key=_interest, reverse=True)[:MAX_OTHERS]
         compiles = [(part.captured, "host" if part.captured.eager else self.compiler) for part in step.parts]
         compiles += [(captured, "host") for captured in others]
@@ -99,7 +103,6 @@ class Runner:
                 finished(f"{names[run]} (failed)" if run.exception() else names[run])
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-            script.stop_all()
         variants, failures = [], {}
         for run, name in names.items():
             try:
@@ -164,16 +167,19 @@ class Runner:
         return self.target.report(ledger), placed
 
 
-def step_of(capture: Capture, request: Request) -> Step:
+def step_of(capture: Capture, request: Request, timeout_s: float) -> Step:
     """Returns the step that a run of the script found. Raises an `InputError` that says why if it found none."""
     if capture.step:
         return capture.step
     ending, script = capture.ending, request.script
     functions = dict.fromkeys(captured.function for captured in capture.others)
     if ending.kind == "timed out":
-        raise InputError(f"{script} did not reach its step in {request.timeout_s:g} s. Raise --timeout.")
+        raise InputError(f"{script} did not reach its step in {timeout_s:g} s. Raise --timeout.")
     if ending.kind == "failed":
-        error = InputError(f"{script} failed before its step: {ending.detail}")
+        machines, advice = request.machines, ""
+        if machines.devices > machines.devices_per_process and _ABOUT_PROCESSES.search(ending.detail):
+            advice = f" If it is written for one process, give --devices_per_process={machines.devices}."
+        error = InputError(f"{script} failed before its step: {ending.detail}{advice}")
         if ending.traceback:
             error.add_note(ending.traceback)
         raise error

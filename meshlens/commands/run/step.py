@@ -1,6 +1,5 @@
 """The report of a whole step, from the reports of the programs that it runs one after another."""
 
-import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -122,6 +121,7 @@ def whole_step(parts: Sequence[PricedPart], target: Target, tokens: int | None) 
         transfers=repeated("transfers"),
         memory=memory,
         host_bytes=max(report.ledger.host_bytes for _, report in parts),
+        peak=peak.report.ledger.peak,
         pipeline=Pipeline(),
         unknown=distinct("unknown"),
         notes=distinct("notes"),
@@ -140,9 +140,15 @@ def whole_step(parts: Sequence[PricedPart], target: Target, tokens: int | None) 
 def held_at_peak(parts: Sequence[PricedPart]) -> list[Held]:
     """Returns all that a device holds at the step's peak, largest first: the script's arrays and the program's."""
     peak = peak_part(parts)
-    captured, sizes = peak.part.captured, collections.Counter(peak.report.ledger.memory)
-    own = [Held(f"{part} of {captured.function}", captured.where, round(size)) for part, size in sizes.items() if size]
-    return sorted([*peak.part.held, *own], key=lambda held: -held.bytes)
+    captured, ledger = peak.part.captured, peak.report.ledger
+    rest, own = dict(ledger.memory), []
+    for holding in ledger.peak:  # the largest, from our own reading, which may come to more than XLA's total
+        if size := min(holding.bytes, rest.get(holding.part, 0)):
+            own.append(Held(holding.name, holding.where or captured.where, round(size)))
+            rest[holding.part] -= size
+    other = "other " if own else ""
+    own += [Held(f"{other}{part} of {captured.function}", captured.where, round(size)) for part, size in rest.items()]
+    return sorted((held for held in (*peak.part.held, *own) if held.bytes), key=lambda held: -held.bytes)
 
 
 def _values(instance: Any) -> dict[str, Any]:

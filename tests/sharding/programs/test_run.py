@@ -46,8 +46,7 @@ def test_the_report_of_a_script_is_that_of_analyze_on_its_step(capsys):
     path = EXAMPLES / "train_llama.py"
     result = meshlens.run(path, "--model=tiny", "--tp=4", "--seq_len=64", gpus=16384).to_dict()
     assert [(each["function"], each["calls"]) for each in result["reports"]] == [("train_step", 2), ("init", 1)]
-    [note] = result["notes"]
-    assert result["ended"] == "repeated" and "local data of 16384×65 is priced as the whole batch" in note
+    assert (result["ended"], result["processes"], result["notes"]) == ("repeated", 2048, [])
     out, err = capsys.readouterr()
     assert not out and "step 1: loss 1.000" in err and "cuda" not in err.lower()
 
@@ -59,7 +58,9 @@ def test_the_report_of_a_script_is_that_of_analyze_on_its_step(capsys):
     state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, shardings)
     tokens = jax.ShapeDtypeStruct((16384, 65), jnp.int32, sharding=NamedSharding(mesh, P(("dp", "fsdp"))))
     direct = meshlens.analyze(llama["jitted_step"](shardings, ()), state, tokens).to_dict()
-    assert result["reports"][0] == direct | {"function": "train_step", "calls": 2}
+    step = result["reports"][0]
+    assert step["tokens_per_s"] == 16384 * 64 / step["step_time_s"]
+    assert {key: step[key] for key in direct} == direct | {"tokens_per_s": step["tokens_per_s"]}
 
 
 @compiler
@@ -71,16 +72,15 @@ def test_a_script_sees_the_shardings_and_cheap_values_of_a_real_run(capsys):
 
 
 @compiler
-def test_nnx_with_an_evaluation_first_is_stopped_at_its_orbax_save():
+def test_nnx_with_an_evaluation_first_and_an_orbax_save_each_step():
     Path("checkpoints/0").mkdir(parents=True)
     Path("checkpoints/0/weights").write_text("real")
     flags = "--layers=1", "--width=256", "--seq_len=128", "--save_every=1"
     result = meshlens.run(EXAMPLES / "train_nnx.py", *flags, gpus=16)
     assert [(each.function, each.calls) for each in result.variants[0].programs] == [
-        ("train_step", 1),
+        ("train_step", 2),
         ("eval_step", 8),
     ]
-    assert "before it could save a checkpoint with Orbax" in " ".join(repr(result).split())
     assert [str(each) for each in Path().rglob("*") if each.is_file()] == ["checkpoints/0/weights"]
     assert result.report.flops["attention"] == pytest.approx(3.5 * 4 * 256 * 128 * 129 / 2)
 
@@ -169,8 +169,8 @@ def test_a_step_in_two_programs_is_followed_until_its_weights_come_back(script):
     )
     result = meshlens.run("train.py")
     assert [(row["function"], row["calls"]) for row in result.to_rows()] == [("accumulate", 5), ("apply", 1)]
-    early, partial_step, idle = result.to_dict()["notes"]
-    assert "A whole step may also run apply" in partial_step
+    early, idle = result.to_dict()["notes"]
+    assert result.report.flops["matmul"] == 4 * STEP_FLOPS
     assert "train.py:14 read a made-up value" in early and "uses 1 of the 8 devices" in idle
 
 
