@@ -257,7 +257,9 @@ class Report(Result):
 
     @cached_property
     def bound(self) -> str:
-        """What bounds the step: `communication`, `memory` or `compute`."""
+        """What bounds the step: `communication`, `host` (the CPU's kernel launches), `memory` or `compute`."""
+        if self.price.host_bound and self.time_s["overhead"] > self.time_s["communication"]:
+            return "host"
         if self._network_bound_phase:
             return "communication"
         return max(self.kernels_by_bound_s, key=self.kernels_by_bound_s.__getitem__)
@@ -278,6 +280,8 @@ class Report(Result):
     @cached_property
     def bound_axis(self) -> str | None:
         """The mesh axes with most traffic in the phase that the network bounds."""
+        if self.bound != "communication":
+            return None
         busy: dict[str, float] = defaultdict(float)
         for collective, seconds in zip(self.ledger.collectives, self.price.collective_s, strict=True):
             if phase_of(collective) == self._network_bound_phase:

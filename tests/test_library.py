@@ -54,7 +54,7 @@ def test_keywords_take_text_or_objects():
         ({"gpus": 0}, "`gpus` must be more than zero"),
         ({"gpu": 8}, "Unknown keyword 'gpu'. Did you mean 'gpus'?"),
         ({"batch": 8, "batch_tokens": "4M"}, "`batch` and `batch_tokens` say the same thing twice"),
-        ({"cluster": "a100-80", "precision": "fp8"}, 'Use precision="bf16"'),
+        ({"cluster": "a100-80", "precision": "fp8"}, 'Use precision="int8"'),
         ({"layout": "dp=8", "batch": 12}, "Use batch=16,"),
         ({"precision": ["bf16", "fp8"]}, "`precision` takes one value"),
     ],
@@ -121,3 +121,8 @@ def test_a_layout_from_the_json_can_be_given_back():
 def test_a_size_that_is_missing_or_doubled_is_refused(keywords, message):
     with pytest.raises(meshlens.InputError, match=message):
         meshlens.sweep(**keywords)
+
+
+def test_a_files_name_is_not_taken_for_a_flag():
+    with pytest.raises(meshlens.InputError, match=r"Cannot read run --gpus=8\.csv"):
+        meshlens.validate(runs="run --gpus=8.csv")

@@ -61,7 +61,7 @@ class Call(Generic[OptionsT, ResultT]):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> ResultT:
         """Parses the arguments, solves, and writes the pictures that were asked for."""
-        with naming_keywords():
+        with naming_keywords(*arguments, *keywords.values()):
             options = self.options.of(**self.named(arguments) | keywords)
             result = self.solve(options)
             if isinstance(options, PictureOptions):

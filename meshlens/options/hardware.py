@@ -24,7 +24,8 @@ def gpus_option(about: str, **more: Any) -> Any:
     return count(about, alias="chips", section=RUNS_ON, **more)
 
 
-def _parse_margin(text: str, name: str) -> float:
+def parse_margin(text: str, name: str) -> float:
+    """Reads a share of memory to keep free, as in 0.1 or 10%."""
     if (margin := parse_share(text, name)) >= 1:
         raise InputError(f"{name}={text} leaves no memory. Choose less than 100%.")
     return margin
@@ -53,7 +54,7 @@ class HardwareOptions(Options):
     )
     stack: str = choice(tuple(STACKS), "The training software", default="jax", section=RUNS_ON)
     memory_margin: float = option(
-        "SHARE", "Share of GPU memory to keep free, as in 0.1 or 10%", _parse_margin, default="0", section=RUNS_ON
+        "SHARE", "Share of GPU memory to keep free, as in 0.1 or 10%", parse_margin, default="0", section=RUNS_ON
     )
     ideal: bool = switch("The book's assumptions: peak rates, no latency, full overlap", section=RUNS_ON)
 

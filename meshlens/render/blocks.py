@@ -373,7 +373,7 @@ MARKERS: tuple[Marker, ...] = ("circle", "square", "triangle", "diamond")
 AXES = {"tp": VERMILION, "fsdp": ORANGE, "dp": YELLOW, "pp": SKY, "ep": GREEN, "cp": PURPLE}
 PARTS = (BLUE, SKY, GREEN, ORANGE, YELLOW, VERMILION, PURPLE)
 # Lighter than the rest, since text lies on them.
-REGIMES = {"compute": "#8fcbf0", "memory": "#f7f2b4", "communication": "#f09a4a"}
+REGIMES = {"compute": "#8fcbf0", "memory": "#f7f2b4", "communication": "#f09a4a", "host": "#b4b4b4"}
 
 
 def styles() -> Iterator[tuple[str, Marker]]:

@@ -50,6 +50,8 @@ def notes(report: Report) -> Iterator[str]:
         yield zero_note(report.layout)
     if report.source in ("host", "cuda") and job and stack != "jax":
         yield f"Counts and memory are those of the JAX program, priced at {stack}'s rates."
+    if job and job.not_compiled:
+        yield f"These counts are from formulas alone: {job.not_compiled}."
     if job and 0 < job.model.positions < job.seq_len:
         yield f"The model has learned only {job.model.positions:,} positions, fewer than a sequence."
     if job and job.model.moe_layers and job.capacity_factor < 1:
@@ -107,8 +109,11 @@ def document(report: Report) -> Json:
     }
 
 
-def cluster_document(cluster: Cluster, stack: str, ideal: bool, precision: str = "bf16") -> Json:
-    """Returns the keys that every document starts with. Its model and job are null until a caller gives them."""
+def cluster_document(cluster: Cluster, stack: str, ideal: bool, operands: str = "bf16") -> Json:
+    """Returns the keys that every document starts with. Its model and job are null until a caller gives them.
+
+    `operands` is the dtype of the matmuls' operands, which sets the peak FLOP/s.
+    """
     gpu = cluster.gpu
     networks = [{"name": each.name, "gpus": each.gpus, "bytes_per_s": each.bytes_per_s} for each in cluster.levels]
     return {
@@ -117,7 +122,7 @@ def cluster_document(cluster: Cluster, stack: str, ideal: bool, precision: str =
         "job": None,
         "cluster": cluster.to_dict(),
         "ceilings": {
-            "flops_per_s": gpu.fp8_flops if precision == "fp8" else gpu.bf16_flops,
+            "flops_per_s": gpu.matmul_flops(operands),
             "hbm_bytes_per_s": gpu.hbm_bytes_per_s,
             "memory_bytes": gpu.memory_bytes,
             "networks": networks,
@@ -283,9 +288,11 @@ def detail(name: str, report: Report, before: Sequence[Block] = ()) -> Detail:
 
 
 def likely(report: Report) -> str:
-    """Writes the range of the step time. On ideal hardware there is none, and the text is empty."""
+    """Writes the range of the step time. Ideal hardware and a lower bound have none, and the text is empty."""
     low_s, high_s = report.step_time_range_s
-    return f"likely {show_seconds(low_s)} to {show_seconds(high_s)}" if high_s > low_s else ""
+    return (
+        f"likely {show_seconds(low_s)} to {show_seconds(high_s)}" if high_s > low_s and not report.lower_bound else ""
+    )
 
 
 def fit(report: Report) -> str:

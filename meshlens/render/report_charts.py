@@ -10,7 +10,6 @@ import numpy as np
 from meshlens.roofline.hardware.cluster import Cluster
 from meshlens.roofline.hardware.torus import CROSS_SLICES, SLICES, OnTorus, Torus
 from meshlens.roofline.ledger import Strided, strides
-from meshlens.roofline.pricing.kernels import is_fp8
 from meshlens.roofline.report import Report
 from meshlens.roofline.units import GB, show_bytes, show_seconds
 
@@ -157,10 +156,9 @@ KINDS = {"matmul": "matmuls", "attention": "attention", "other": "other kernels"
 
 
 def _peak_flops(report: Report) -> float:
-    """A step that has any fp8 matmul is drawn under the fp8 peak."""
-    gpu = report.cluster.gpu
-    narrow = any(each.kind == "matmul" and is_fp8(each.dtype) for each in report.kernel_costs)
-    return (narrow and gpu.fp8_flops) or gpu.bf16_flops
+    """A step is drawn under the peak of its fastest kind of matmul."""
+    gpu, dtypes = report.cluster.gpu, {kernel.dtype for kernel in report.ledger.kernels if kernel.kind == "matmul"}
+    return max(map(gpu.matmul_flops, {"bf16", *dtypes}))
 
 
 def layouts_roofline(reports: Sequence[Report], labels: Sequence[str]) -> Curves:

@@ -38,6 +38,16 @@ def whole(value: float) -> str:
     return f"{value:,.0f}" if 99.5 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
+def whole_percents(shares: Sequence[float]) -> list[int]:
+    """Rounds shares that add up to 1 to percents that add up to 100. The largest remainders are rounded up."""
+    exact = [100 * max(share, 0) for share in shares]
+    rounded = [int(value) for value in exact]
+    by_remainder = sorted(range(len(exact)), key=lambda index: rounded[index] - exact[index])
+    for index in by_remainder[: 100 - sum(rounded)]:
+        rounded[index] += 1
+    return rounded
+
+
 def spaced(layout: str) -> str:
     """Writes a layout so that a line can break between its settings."""
     return layout.replace(",", " ")

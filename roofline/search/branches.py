@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..formulas.share import Share
+from ..formulas.share import PerGpu
 from ..formulas.step import held_ledger, work_ledger
 from ..ledger import Ledger, Work
 from ..pricing.confidence import TOO_CLOSE
@@ -95,7 +95,7 @@ def _extreme_virtuals(scorer: Scorer, layouts: Layout) -> Amount:
     fewest = np.min(layouts.virtual, axis=0, keepdims=True)
     if not np.any(layouts.spmd_pipeline):
         return fewest
-    runs = sum(block.runs for block in Share(scorer.job, layouts, scorer.target.stack).blocks)
+    runs = sum(block.runs for block in PerGpu(scorer.job, layouts, scorer.target.stack).blocks)
     runs, virtual = np.broadcast_arrays(runs, layouts.virtual)
     thriftiest = np.take_along_axis(virtual, runs.argmin(axis=0, keepdims=True), axis=0)
     return np.concatenate(np.broadcast_arrays(fewest, thriftiest))

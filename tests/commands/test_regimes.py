@@ -146,3 +146,13 @@ def test_collectives_of_several_sizes_show_their_range():
     sizes = tuple(replace(gather, bytes=size) for size in (147e6, 294e6, 311e6))
     mixed = replace(report, price=replace(report.price, ledger=replace(report.ledger, collectives=sizes)))
     assert "147–311 MB" in repr(mixed)
+
+
+def test_a_step_that_waits_for_kernel_launches_is_host_bound():
+    report = library.explain(model="gpt2", layout="dp=1", batch=1, seq_len=8, stack="torchtitan").report
+    assert report.time_s["overhead"] > report.time_s["compute"] and regime(report) == "host-bound"
+
+
+def test_a_job_that_the_built_in_step_lacks_keeps_its_formulas(meshlens, compiler):
+    ran = meshlens("explain --layout=fsdp=8 --cluster=b200 --precision=fp4")
+    assert "from formulas alone" in ran.words and not compiler.asked

@@ -38,7 +38,7 @@ def test_the_table_says_what_to_use_why_and_how_sure(meshlens):
     words = meshlens(f"{SMALL} --compile=0").words
     best = recommended(meshlens(f"{SMALL} --compile=0 --format=json").json)
     assert f"Use {best['name']}" in words.replace(", ", ",")
-    assert f"(likely {best['step_time_range_s'][0]:.3g} s to" in words and "It wins because" in words
+    assert f"(likely {best['step_time_range_s'][0]:.3g} s to" in words and "in useful kernels" in words
     assert "more in exposed tp traffic" in words and "Time against memory" in words
 
 

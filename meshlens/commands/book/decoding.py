@@ -87,7 +87,7 @@ def _least_tp(service: Service, cluster: Cluster) -> Layout:
     counts = (2**power for power in range(WIDEST_TP.bit_length()))
     every = (each for count in counts for each in every_layout(service.model, count))
     layouts = [each for each in every if each.gpus == each.tp and each.ep == 1]
-    capacity_bytes = Platform(cluster).capacity_bytes
+    capacity_bytes = Platform(cluster).budget_bytes
     return next((each for each in layouts if most_sequences(service, each, capacity_bytes) >= BUSY_BATCH), layouts[-1])
 
 

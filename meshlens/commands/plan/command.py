@@ -285,9 +285,7 @@ class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
             return self.mfu
         if self.precision != "fp8":
             raise InputError("--mfu_of=fp8 is for a run in fp8. Add --precision=fp8.")
-        return (
-            self.mfu * cluster.gpu.fp8_flops / cluster.gpu.bf16_flops or self.mfu
-        )  # a GPU without fp8 is refused later
+        return self.mfu * cluster.gpu.matmul_flops("f8") / cluster.gpu.bf16_flops
 
     def _tokens(self, model: Model | None) -> float | None:
         if self.tokens and self.examples:

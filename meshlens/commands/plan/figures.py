@@ -82,8 +82,8 @@ def claim(setup: Setup) -> Claim | None:
     mfu, gpu, report = setup.request.mfu, setup.request.cluster.gpu, setup.report
     if not mfu:
         return None
-    in_fp8 = setup.job.precision == "fp8"
-    matmul_mfu = gpu.fp8_efficiency * gpu.fp8_flops / gpu.bf16_flops if in_fp8 else gpu.matmul_efficiency
+    efficiency = gpu.fp8_efficiency if setup.job.quantized else gpu.matmul_efficiency
+    matmul_mfu = efficiency * gpu.matmul_flops(setup.job.operands.dtype) / gpu.bf16_flops
     found = Claim(mfu=mfu, verdict="unchecked", predicted_mfu=None, likely_mfu=None, matmul_mfu=matmul_mfu)
     if report and report.fits:
         predicted = setup.mfu_at(setup.tokens_per_s_of(report))

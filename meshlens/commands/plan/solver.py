@@ -133,7 +133,7 @@ class Scaling:
             return bool((run := self.on(gpus)) and run.days_with_failures <= deadline_days)
 
         one = Setup(self.request, 1)
-        best_mfu = self.request.mfu or (2 if one.job.precision == "fp8" else 1)
+        best_mfu = self.request.mfu or self.request.cluster.gpu.matmul_flops(one.job.operands.dtype) / one.peak_flops
         at_least = one.flops_per_token * self.tokens / (best_mfu * one.peak_flops * deadline_days * DAY_S)
         self.climb(at_least if self.request.mfu else 2 * at_least, deadline_days)
         enough = next((run.setup.gpus for run in self.ladder if in_time(run.setup.gpus)), None)

@@ -6,11 +6,11 @@ from meshlens.candidates import Candidate
 from meshlens.render.progress import tell
 from meshlens.render.report import likely
 from meshlens.render.report_charts import placement_text
-from meshlens.render.words import counted, listed, regime
+from meshlens.render.words import counted, listed, regime, whole_percents
 from meshlens.roofline.io import split_settings
 from meshlens.roofline.pricing.confidence import TOO_CLOSE
 from meshlens.roofline.report import Report
-from meshlens.roofline.search.recommendation import landmark
+from meshlens.roofline.search.recommendation import complexity, landmark
 from meshlens.roofline.units import show_bytes, show_count, show_seconds
 
 from .ranking import Sweep
@@ -19,7 +19,6 @@ NAMED = 3  # meshes, or causes, in one sentence
 NOTABLY = 0.02  # slower, for the cause to be worth a sentence
 OF_A_GAP = 0.1  # the least share of a gap for which a cause is named
 NOTICEABLE = 0.005  # of a step
-LITTLE_WASTED = 0.8  # of a step in useful kernels
 USUAL_TP = 8  # the tensor parallelism that a reader would try first
 
 
@@ -28,9 +27,9 @@ def recommendation(sweep: Sweep) -> list[str]:
     best = sweep.recommended
     if not best:
         return list(_nothing_fits(sweep))
-    sentences = [f"Use {best.name}", _forecast(best), _yours(sweep, best), _why(sweep, best)]
-    sentences += [_too_close(sweep, best), _against(sweep, best)]
-    return [each for each in (*sentences, *_caveats(sweep, best)) if each]
+    sentences = [f"Use {best.name}", _forecast(best), _yours(sweep, best), _reason(sweep, best)]
+    sentences += [_too_close(sweep), _where_time_goes(best), _against(sweep, best), *_caveats(sweep, best)]
+    return list(filter(None, sentences))
 
 
 def _forecast(best: Candidate) -> str:
@@ -50,55 +49,77 @@ def losses_s(report: Report) -> dict[str, float]:
         "kernels": times["compute"] - again_s,
         "recomputation": again_s,
         **{f"exposed {axis} traffic": seconds for axis, seconds in report.exposed_by_axis_s.items()},
-        "the pipeline's bubble": times["bubble"],
-        "copies to the host": times["offload"],
-        "waiting for hosts": times["overhead"],
+        "the pipeline bubble": times["bubble"],
+        "offloading": times["offload"],
+        "kernel launches and other overhead": times["overhead"],
     }
 
 
-def _why(sweep: Sweep, best: Candidate) -> str:
+def _reason(sweep: Sweep, best: Candidate) -> str:
+    """States the clause of `recommend` that chose `best`: its speed if it has no tie, else safety, then simplicity."""
+    if len(sweep.rows) == 1:
+        return ""
+    scaled = ", once formulas are scaled as the compiled rows were" if _drift_matters(sweep) else ""
+    if not sweep.too_close:
+        return f"It is the fastest layout that fits{scaled}."
+    roomy = [row for row in sweep.ties if sweep.is_tight(row) == sweep.is_tight(best)]
+    eligible = [row for row in roomy if bool(row.compile_error) == bool(best.compile_error)]
+    conditions = ["room in memory"] if len(roomy) < len(sweep.ties) else []
+    conditions += ["no failed compile"] if len(eligible) < len(roomy) else []
+    among = f" with {listed(conditions)}" if conditions else ""
+    as_simple = [row for row in eligible if complexity(row.layout) == complexity(best.layout)]
+    if len(eligible) == 1:
+        rule = "the only one"
+    elif len(as_simple) == 1:
+        rule = "the simplest"
+    else:
+        rule = "the fastest of the simplest" if len(as_simple) < len(eligible) else "the fastest"
+    if sweep.problem.target.ideal:
+        return f"Of {len(sweep.ties)} layouts that tie on ideal hardware, it is {rule}{among}."
+    within = f"within {100 * sweep.tie_margin:.2g}% of the fastest{scaled}"
+    return f"Of {len(sweep.ties)} layouts {within}, it is {rule}{among}."
+
+
+def _where_time_goes(best: Candidate) -> str:
     report = best.report
     shares = {cause: seconds / report.step_time_s for cause, seconds in losses_s(report).items()}
     useful = shares.pop("kernels")
-    largest = sorted(shares.items(), key=lambda item: -item[1])[:NAMED]
-    lost = [f"{share:.0%} to {cause}" for cause, share in largest if share >= NOTICEABLE]
-    losses = f"It loses {listed(lost)}." if lost else "It loses next to nothing."
-    (cause, share), in_kernels = largest[0], f"with {useful:.0%} of a step in useful kernels"
-    if share > useful and "traffic" not in cause:  # the regime compares only kernels and network
-        return f"It is held back by {cause}, {in_kernels}. {losses}"
-    lead = "It" if len(sweep.rows) == 1 else "It wins because it wastes least: it"
-    if len(sweep.rows) > 1 and best.layout.gpus > 1 and report.bound != "communication" and useful > LITTLE_WASTED:
-        lead = "It wins because the network keeps up and little is wasted: it"
-    return f"{lead} is {regime(report)}, {in_kernels}. {losses}"
+    largest = sorted(shares.items(), key=lambda item: -item[1])
+    named = [(cause, share) for cause, share in largest[:NAMED] if share >= NOTICEABLE]
+    rest = 1 - useful - sum(share for _, share in named)
+    in_kernels, *lost, in_the_rest = whole_percents([useful, *(share for _, share in named), rest])
+    losses = [f"{percent}% to {cause}" for percent, (cause, _) in zip(lost, named, strict=True) if percent]
+    losses += [f"{in_the_rest}% to other causes"] if in_the_rest else []
+    cause, share = largest[0]
+    # The regime compares only kernels and network.
+    lead = f"held back by {cause}" if share > useful and "traffic" not in cause else regime(report)
+    lost_to = listed(losses or ["next to nothing"])
+    return f"It is {lead}, with {in_kernels}% of a step in useful kernels. It loses {lost_to}."
 
 
 def short_name(sweep: Sweep, row: Candidate) -> str:
     """Names a row by its mesh, and by the settings in which it differs from any other row of that mesh."""
     twins = [other.layout.to_dict() for other in sweep.rows if other.label == row.label]
-    differing = (item for item in row.name.split(",") if len({str(each[item.partition("=")[0]]) for each in twins}) > 1)
+    differing = (item for item in row.name.split(",") if len({str(twin[item.partition("=")[0]]) for twin in twins}) > 1)
     return ",".join([row.label, *differing])
 
 
-def _too_close(sweep: Sweep, best: Candidate) -> str:
-    others = [short_name(sweep, row) for row in sweep.too_close]
+def _too_close(sweep: Sweep) -> str:
+    """Names the fastest of the other ties."""
+    others = sweep.too_close
     if not others:
         return ""
-    named = listed([*others[:NAMED], *([f"{len(others) - NAMED} more"] if others[NAMED:] else [])], "; ")
-    if sweep.problem.target.ideal:
-        return f"Too close to call: on ideal hardware it ties with {named}."
-    roomy = " that have room in memory" if any(map(sweep.is_tight, sweep.ties)) and not best.tight else ""
-    scaled = ", once formulas are scaled as the compiled rows were" if _drift_matters(sweep) else ""
-    return (
-        f"Too close to call: {named}. All are within {100 * TOO_CLOSE:.2g}% of the fastest{scaled}, a gap that the "
-        f"model can get wrong, so this is the simplest of those{roomy}. Time a few steps of the leaders."
-    )
+    names = [f"{short_name(sweep, row)} ({show_seconds(row.figures.step_time_s)})" for row in others[:NAMED]]
+    names += [f"{len(others) - NAMED} more"] if others[NAMED:] else []
+    advice = "" if sweep.problem.target.ideal else " The model can get such a gap wrong: time a few steps of each."
+    return f"Too close to call: {listed(names, '; ')}.{advice}"
 
 
 def _drift_matters(sweep: Sweep) -> bool:
-    """Without the scaling, the table would show other ties."""
-    slowest_s = sweep.rows[0].figures.step_time_s * (1 + TOO_CLOSE)
+    """Without the scaling, the table would show other ties, or the same in another order."""
+    slowest_s = sweep.rows[0].figures.step_time_s * (1 + sweep.tie_margin)
     as_shown = [row for row in sweep.rows if row.figures.fits and row.figures.step_time_s <= slowest_s]
-    return set(map(id, as_shown)) != set(map(id, sweep.ties))
+    return list(map(id, as_shown)) != list(map(id, sweep.ties))
 
 
 def _against(sweep: Sweep, best: Candidate) -> str:

@@ -113,7 +113,7 @@ PART_FILLS = {
     "memory": Fill("memory-bound kernels", SKY),
     "exposed": Fill("exposed traffic", VERMILION),
     "bubble": Fill("bubble", GREY, hatched=True),
-    "other": Fill("overhead", GREY),
+    "other": Fill("offloading and overhead", GREY),
 }
 LONGEST_BAR = 4  # times the fastest step, past which a bar is cut off
 

@@ -95,6 +95,8 @@ class Sweep(Result):
 
     def compiled(self, confirm: Confirm, count: int | None) -> "Sweep":
         """Compiles the best `count` rows or, with none given, enough of them for a compiled row to be recommended."""
+        if count is None and self.problem.job.not_compiled:
+            return self
         if count is not None or self.written:
             return self._with(confirm, self.rows[:count])
         if not self.recommended:

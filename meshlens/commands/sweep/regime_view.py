@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from meshlens.candidates import Candidate
-from meshlens.render.blocks import Block, Cell, Column, Table, Text, Tone, Words, number
-from meshlens.render.words import listed, regime, whole
+from meshlens.render.blocks import Block, Cell, Column, Number, Table, Text, Tone, Words, number
+from meshlens.render.words import regime, whole, whole_percents
 from meshlens.roofline.result import Json
 from meshlens.roofline.units import show_seconds
 
@@ -42,7 +42,8 @@ def _curve_document(curve: Curve) -> Json:
     ]
     cause = held_back(curve.turn) if curve.turn else None
     book = curve.book and curve.book._asdict()
-    return {"turns_at": curve.turns_at, "cause": cause, "book": book, "points": points}
+    reach = {"largest": curve.fitting[-1], "limit": curve.limit}
+    return {"turns_at": curve.turns_at, "cause": cause, "book": book, **reach, "points": points}
 
 
 def drawn_curves(sweep: Sweep) -> list[Curve]:
@@ -70,7 +71,7 @@ def blocks(sweep: Sweep, full: bool) -> Iterator[Block]:
             "size",
             Column("mesh", wraps=True),
             "step",
-            *PARTS[:-1],
+            *PARTS,
             "bound",
             Column("source", extra=True),
         ],
@@ -82,7 +83,7 @@ def blocks(sweep: Sweep, full: bool) -> Iterator[Block]:
 
 def _telling_sizes(curve: Curve) -> list[int]:
     """These are the recommended size, the smallest that fits, both sides of the turn, and the largest."""
-    fitting = [size for size, point in curve.points.items() if point.figures.fits]
+    fitting = curve.fitting
     before = [size for size in fitting if size < (curve.turns_at or 0)][-1:]
     sizes = {curve.recommended_size, fitting[0], *before, curve.turns_at or fitting[-1], fitting[-1]}
     sizes |= {fitting[len(fitting) // 2]} if len(sizes) < FEWEST_SIZES else set()
@@ -93,7 +94,8 @@ def _cells(point: Candidate) -> list[Cell]:
     if not point.figures.fits:
         return [point.label, "does not fit"]
     report, parts = point.report, split_s(point)
-    shares = [number(parts[part] / report.step_time_s, "{:.0%}".format) for part in PARTS[:-1]]
+    percents = whole_percents([parts[part] / report.step_time_s for part in PARTS])
+    shares = [Number(f"{percent}%", percent / 100) for percent in percents]
     return [point.label, number(report.step_time_s, show_seconds), *shares, bound_cell(report), source_cell(point)]
 
 
@@ -101,10 +103,7 @@ def sentences(sweep: Sweep) -> Iterator[str]:
     """Yields a sentence on each turn, and one on the tokens at which FSDP would turn."""
     curves, problem = drawn_curves(sweep), sweep.problem
     chip = problem.cluster.words.chip
-    yield from (turn_text(curve, chip) for curve in curves if curve.turn)
-    if steady := [curve for curve in curves if not curve.turn]:
-        books = "".join(_book(curve, chip, f"{curve.axis}'s") for curve in steady if curve.axis in ("tp", "ep"))
-        yield f"The regime does not turn along {listed([curve.axis for curve in steady])}.{books}"
+    yield from (turn_text(curve, chip) for curve in sorted(curves, key=lambda curve: not curve.turn))
     if fsdp := sweep.fsdp_turn:
         yield (
             f"Pure FSDP would turn communication-bound below about {whole(float(f'{fsdp.tokens_per_gpu:.2g}'))} tokens "
@@ -114,11 +113,24 @@ def sentences(sweep: Sweep) -> Iterator[str]:
 
 
 def turn_text(curve: Curve, chip: str) -> str:
-    """Says where a curve turns and why, and where the book expects it to."""
-    ours = (
-        f"From {curve.axis}={curve.turns_at} on, {_cause(curve.turn)}." if curve.turn else "The regime does not turn."
-    )
-    return ours + _book(curve, chip)
+    """Says where a curve turns and why, and where the book expects it to. If it does not, says how far it goes."""
+    if curve.turn:
+        return f"From {curve.axis}={curve.turns_at} on, {_cause(curve.turn)}.{_book(curve, chip)}"
+    book = _book(curve, chip) if curve.axis in ("tp", "ep") else ""
+    return f"Up to {curve.axis}={curve.fitting[-1]}, {_limit(curve, chip)}, the regime does not turn.{book}"
+
+
+def _limit(curve: Curve, chip: str) -> str:
+    problem = curve.points[curve.recommended_size].problem
+    software = problem.trainer.title if problem.trainer else f"the {problem.stack} stack"
+    return {
+        "memory": "the most that fits",
+        "gpus": f"which takes all the {chip}s that the other axes leave",
+        "job": f"the most that the model, the batch and the number of {chip}s allow",
+        "trainer": f"the most that {software} runs",
+        "only": "the most that is searched under --only",
+        "search": "the most that is searched unless --only asks for more",
+    }[curve.limit]
 
 
 def _cause(turn: Candidate) -> str:
@@ -129,8 +141,8 @@ def _cause(turn: Candidate) -> str:
     return f"the step is {regime(report)}"
 
 
-def _book(curve: Curve, chip: str, whose: str = "the") -> str:
+def _book(curve: Curve, chip: str) -> str:
     if not (limit := curve.book):
         return ""
     amount = _QUANTITIES.get(limit.quantity, f"{limit.quantity}={{}}").format(whole(limit.value), chip=chip)
-    return f" The book puts {whose} turn {limit.side} {amount} ({limit.formula.replace(' ', '')})."
+    return f" The book puts the turn {limit.side} {amount} ({limit.formula.replace(' ', '')})."

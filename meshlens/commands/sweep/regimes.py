@@ -1,11 +1,11 @@
 """Where a step turns from compute-bound to communication-bound, along each mesh axis and with the batch size."""
 
-import bisect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from meshlens.roofline.ledger import Collective, Groups
 from meshlens.roofline.pricing.communication import Network
 from meshlens.roofline.report import Report
 from meshlens.roofline.search.exact import Found
+from meshlens.roofline.search.grids import has_layouts
 from meshlens.roofline.search.scores import Choice
 from meshlens.roofline.search.space import Space
 from meshlens.roofline.target import Target
@@ -46,7 +47,7 @@ class Boundary(NamedTuple):
 
 def _flops_per_byte(job: Job, cluster: Cluster, layout: Layout, kind: str, groups: Groups) -> float:
     """This is C / W."""
-    peak = cluster.gpu.fp8_flops if job.precision == "fp8" else cluster.gpu.bf16_flops
+    peak = cluster.gpu.matmul_flops(job.operands.dtype)
     one_byte = Collective(name=kind, kind=kind, groups=groups, bytes=1)
     return float(peak * Network(cluster, layout.mesh, ideal=True).time_s(one_byte))
 
@@ -103,22 +104,39 @@ class Curve:
     axis: str
     points: dict[int, Candidate]  # by the axis's size, smallest first
     recommended_size: int
+    space: Space  # the user's pins and bounds
+
+    @cached_property
+    def fitting(self) -> list[int]:
+        """The sizes at which a layout fits, smallest first."""
+        return [size for size, point in self.points.items() if point.figures.fits]
 
     @cached_property
     def turns_at(self) -> int | None:
-        """The size from which on the layouts are held back by traffic or by idle stages.
+        """The size from which on every layout that fits is held back by traffic or by the bubble, if there is one."""
+        held = list(itertools.takewhile(lambda size: held_back(self.points[size]), reversed(self.fitting)))
+        return held[-1] if held else None
 
-        Each point costs a report, so this searches by halves: a size past the turn only makes matters worse.
-        """
-        sizes = [size for size, point in self.points.items() if point.figures.fits]
-
-        def is_held_back(size: int) -> bool:
-            return bool(held_back(self.points[size]))
-
-        if not is_held_back(sizes[-1]):
-            return None
-        start = 0 if is_held_back(self.recommended_size) else sizes.index(self.recommended_size)
-        return sizes[bisect.bisect(sizes, False, start, key=is_held_back)]
+    @cached_property
+    def limit(self) -> Literal["memory", "gpus", "only", "trainer", "job", "search"]:
+        """Why no size above the largest of `fitting` was considered."""
+        largest = self.fitting[-1]
+        point = self.points[largest]
+        problem, layout = point.problem, point.layout
+        held = {axis: getattr(layout, axis) for axis in _HELD if axis != self.axis}
+        if largest < max(self.points):
+            return "memory"
+        if self.axis != "ep" and largest * math.prod(held.values()) == problem.gpus:
+            return "gpus"
+        # Bounds, since a pin would waive the trainer's rules.
+        same = ((axis, sign, size) for axis, size in held.items() for sign in ("<=", ">="))
+        larger = Space(bounds=((self.axis, ">", largest), *same))
+        is_valid = partial(has_layouts, problem.cluster, problem.job, problem.gpus)
+        if not is_valid(larger):
+            return "job"
+        if not is_valid(problem.runnable(larger)):
+            return "trainer"
+        return "only" if self.space.pins or self.space.bounds else "search"
 
     @property
     def turn(self) -> Candidate | None:
@@ -150,13 +168,13 @@ def curves(found: Found, recommended: Candidate, candidate: Callable[[Choice], C
         points = {size: candidate(choice) for size, choice in found.best_by(key).items()}
         if len(points) > 1:
             size = getattr(best, axis)
-            drawn.append(Curve(axis, dict(sorted((points | {size: recommended}).items())), size))
+            drawn.append(Curve(axis, dict(sorted((points | {size: recommended}).items())), size, found.space))
     return drawn
 
 
 def _size_on_curve(axis: str, best: Layout, layouts: Layout) -> Amount:
     """Layouts that are not on the curve get −1."""
-    on_curve = np.logical_and.reduce([getattr(layouts, each) == getattr(best, each) for each in _HELD if each != axis])
+    on_curve = np.logical_and.reduce([getattr(layouts, held) == getattr(best, held) for held in _HELD if held != axis])
     return np.where(on_curve, getattr(layouts, axis), -1)
 
 
