@@ -13,7 +13,9 @@ from ..formulas.share import PerGpu
 from ..formulas.step import held_ledger, work_ledger
 from ..ledger import Ledger, Work
 from ..pricing.confidence import TOO_CLOSE
+from ..target import Target
 from ..units import Amount
+from ..workload.job import Job
 from ..workload.layout import AXES, Layout
 from ..workload.rules import divisors
 from .grids import Enumeration, Grid, Rows, size, take
@@ -146,17 +148,27 @@ class Block(NamedTuple):
     size: int  # valid layouts
 
 
+def _grids(job: Job, target: Target, gpus: int, space: Space) -> Iterator[tuple[Enumeration, Grid]]:
+    """Yields the whole space, valid or not, as one grid for each axis order and `tp_overlap`."""
+    orders = space.options("order", [AXES])
+    tp_overlaps = space.options("tp_overlap", [target.stack.overlaps_tp(job.attention)])
+    for order, tp_overlap in itertools.product(orders, tp_overlaps):
+        layouts = Enumeration(job, space, {"order": order, "tp_overlap": tp_overlap})
+        rows = layouts.crossed(layouts.meshes(target.cluster, gpus), "etp")
+        if size([whole := layouts.grid(rows, *OPEN_KEYS, *BRANCH_KEYS)]):
+            yield layouts, whole
+
+
+def has_layouts(job: Job, target: Target, gpus: int, space: Space) -> bool:
+    """Returns whether a space has a valid layout on so many GPUs. Nothing is priced."""
+    return any(np.any(space.runs(job, grid.layouts)) for _, grid in _grids(job, target, gpus, space))
+
+
 def bounded_blocks(scorer: Scorer, space: Space, gpus: int) -> Iterator[Block]:
     """Yields every valid branch of a space, in blocks."""
-    orders = space.options("order", [AXES])
-    tp_overlaps = space.options("tp_overlap", [scorer.target.stack.overlaps_tp(scorer.job.attention)])
-    for order, tp_overlap in itertools.product(orders, tp_overlaps):
-        layouts = Enumeration(scorer.job, space, {"order": order, "tp_overlap": tp_overlap})
-        rows = layouts.crossed(layouts.meshes(scorer.target.cluster, gpus), "etp")
-        whole = layouts.grid(rows, *OPEN_KEYS, *BRANCH_KEYS)
+    for layouts, whole in _grids(scorer.job, scorer.target, gpus, space):
         branches = whole.without(OPEN_KEYS)
-        pieces = branches.pieces(BRANCHES_AT_ONCE, BRANCHES_A_PASS, by=("schedule", "cp_kind", "microbatch"))
-        for piece in pieces if size([whole]) else ():
+        for piece in branches.pieces(BRANCHES_AT_ONCE, BRANCHES_A_PASS, by=("schedule", "cp_kind", "microbatch")):
             yield _block(scorer, layouts, whole.take(piece), bounded=size([branches]) > FEW_BRANCHES)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ..hardware.cluster import Cluster
 from ..units import Amount
 from ..workload.job import Job
-from ..workload.layout import AXES, CHOICES, USUAL_OFFLOADS, Layout
+from ..workload.layout import CHOICES, USUAL_OFFLOADS, Layout
 from ..workload.rules import divisors, valid
 from ..workload.schedules import ceil_div
 from .space import Space
@@ -275,12 +275,3 @@ class Enumeration:
             per_stage = ceil_div(self.job.model.layers, layouts.pp)
             return layouts.virtual == ceil_div(per_stage, ceil_div(per_stage, layouts.virtual))
         return True
-
-
-def has_layouts(cluster: Cluster, job: Job, gpus: int, space: Space) -> bool:
-    """Returns whether a space has a valid layout on so many GPUs. Nothing is priced."""
-    layouts = Enumeration(job, space, {"order": AXES, "tp_overlap": False})
-    rows = layouts.crossed(layouts.meshes(cluster, gpus), "etp")
-    grid = layouts.grid(rows, "virtual", "schedule", "cp_kind", "zero", "ep", "microbatch")
-    plainest = {key: space.options(key, [getattr(Layout, key)])[0] for key in _SAME_ON_ANY_MESH}
-    return bool(size([grid])) and bool(np.any(space.runs(job, replace(grid.layouts, **plainest))))

@@ -15,8 +15,8 @@ from meshlens.roofline.hardware.cluster import Cluster
 from meshlens.roofline.ledger import Collective, Groups
 from meshlens.roofline.pricing.communication import Network
 from meshlens.roofline.report import Report
+from meshlens.roofline.search.branches import has_layouts
 from meshlens.roofline.search.exact import Found
-from meshlens.roofline.search.grids import has_layouts
 from meshlens.roofline.search.scores import Choice
 from meshlens.roofline.search.space import Space
 from meshlens.roofline.target import Target
@@ -131,7 +131,7 @@ class Curve:
         # Bounds, since a pin would waive the trainer's rules.
         same = ((axis, sign, size) for axis, size in held.items() for sign in ("<=", ">="))
         larger = Space(bounds=((self.axis, ">", largest), *same))
-        is_valid = partial(has_layouts, problem.cluster, problem.job, problem.gpus)
+        is_valid = partial(has_layouts, problem.job, problem.target, problem.gpus)
         if not is_valid(larger):
             return "job"
         if not is_valid(problem.runnable(larger)):
