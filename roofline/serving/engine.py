@@ -1,13 +1,14 @@
-"""A serving engine on a cluster. It gives the pricer a stack, and sorts the priced pass's time by cause."""
+"""A serving engine on a cluster: how it differs from a training step, and the time of one pass by cause."""
 
 import tomllib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ..errors import unknown
 from ..hardware.chip import Gpu
 from ..hardware.cluster import Cluster
 from ..hardware.stack import Stack, load_stack
@@ -17,59 +18,95 @@ from ..pricing.communication import total
 from ..pricing.kernels import Roofline, ideal_roofline
 from ..pricing.kernels import roofline as roofline_of
 from ..pricing.step import Price
+from ..target import Target
 from ..units import Amount
+from ..workload.formats import FORMATS
 from ..workload.layout import Layout
-from .formulas import stage_cache_bytes
+from ..workload.schedules import ceil_div
+from .formulas import CHUNK_TOKENS, stage_cache_bytes
 from .passes import Pass
-from .service import FORMATS, Service
+from .service import Service
 
 CONSTANTS_FILE = DATA / "serving.toml"
+FITTED: dict[str, Any] = tomllib.loads(CONSTANTS_FILE.read_text(encoding="utf-8"))
+GENERIC = "generic"  # an engine of which there are no measurements
+ENGINES = (GENERIC, "vllm", "sglang", "trtllm")
+PREFILLS_APART = ("sglang",)  # by default it pauses decoding for a prefill: --enable-mixed-chunk is off
 CAUSES = ("weights", "kv_cache", "compute", "network_bandwidth", "network_latency", "overhead")
 UNPACKING = "unpack weights"
-_NARROW = {each.dtype: each.bits for each in FORMATS.values() if each.bits < 16}
+_NARROW = {stored.dtype: stored.bits for stored in FORMATS.values() if stored.bits < 16}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Engine:
-    """How serving engines differ from the training step that the pricer knows. One set serves them all.
+    """The software that serves a model. Engines share all the fitted constants but `latency`.
 
     Attributes:
+        name: One of `ENGINES`.
+        latency: On a GPU, the time of its kernel launches, MoE routing and small collectives, over the generic's.
         hbm_efficiency: The share of HBM's peak at which kernels stream weights and cache.
+        quantized_efficiency: The rate of a GPU's fp8 and fp4 matmuls with their scaling, over that in a benchmark.
+        unpack_flops: The vector FLOPs that dequantize one weight, on a GPU that cannot multiply its format.
         one_shot: The latency of a collective that is written straight to every peer, over NCCL's.
-        unpack_flops: The vector FLOPs that widen one weight, on a GPU that cannot multiply its format.
+        routing_s: The seconds of an MoE layer's top-k, sort and permutation on a GPU, however few its tokens.
+        tpu_routing_s: The same on a TPU.
         sequence_s: The host's seconds for each sequence in each step, to schedule it and to sample its token.
+        dispatch_s: The host's seconds to launch a kernel of a prefill, which no CUDA graph covers.
     """
 
+    name: str
+    latency: Amount
     hbm_efficiency: Amount
-    one_shot: Amount
+    quantized_efficiency: Amount
     unpack_flops: Amount
+    one_shot: Amount
+    routing_s: Amount
+    tpu_routing_s: Amount
     sequence_s: Amount
+    dispatch_s: Amount
+
+    @property
+    def mixes_prefill(self) -> bool:
+        """Whether a chunk of prefill shares a forward pass with the running sequences' next tokens."""
+        return self.name not in PREFILLS_APART
 
 
-FITTED: dict[str, Any] = tomllib.loads(CONSTANTS_FILE.read_text(encoding="utf-8"))
-ENGINE = Engine(**FITTED["engine"])
+def load_engine(name: str = GENERIC, fitted: Mapping[str, Any] = FITTED) -> Engine:
+    """Returns one of `ENGINES`, with the constants of `fitted`, which has the tables of serving.toml."""
+    if name not in ENGINES:
+        raise unknown("--engine", name, ENGINES)
+    return Engine(name=name, latency=fitted["latency"].get(name, 1.0), **fitted["engine"])
 
 
 @dataclass(frozen=True)
 class Timing:
-    """A priced pass, or a grid of them.
+    """A priced pass, or a grid of them. Times are for one trip through all the layers.
 
     Attributes:
         price: Its ledger on the cluster.
-        host_s: What the host adds.
+        routing_s: What MoE routing adds to the ledger's kernels.
+        dispatch_s: The time in which the host launches its kernels. It is 0 under a CUDA graph, and on a TPU.
+        sampling_s: The host's work for its sequences, between this pass and the next.
     """
 
     price: Price
-    host_s: Amount
+    routing_s: Amount = 0.0
+    dispatch_s: Amount = 0.0
+    sampling_s: Amount = 0.0
+
+    @cached_property
+    def gpu_s(self) -> Amount:
+        """The GPU's time, if it never waits for a kernel launch."""
+        return self.price.step_time_s + self.routing_s
 
     @cached_property
     def seconds(self) -> Amount:
-        """The time of one trip through all the layers."""
-        return self.price.step_time_s + self.host_s
+        """The time of the pass alone: max(GPU, kernel launches) + sampling."""
+        return np.maximum(self.gpu_s, self.dispatch_s) + self.sampling_s
 
     @cached_property
-    def causes(self) -> dict[str, Amount]:
-        """`seconds` by what the GPUs wait for. `overhead` is the host, launches, and kernels that are too small."""
+    def gpu_causes(self) -> dict[str, Amount]:
+        """`gpu_s` by each of `CAUSES`. `overhead` is launches, routing, and kernels too small to fill the GPU."""
         price, spent = self.price, dict.fromkeys(CAUSES, 0.0)
         for kernel, roofline in self._timed:
             for cause, seconds in _by_cause(kernel, roofline, price.cluster.gpu):
@@ -80,20 +117,20 @@ class Timing:
             spent["network_bandwidth"] = spent["network_bandwidth"] + collective.count * sending_s
             spent["network_latency"] = spent["network_latency"] + collective.count * (seconds - sending_s)
 
-        # Under the book's assumptions the entries overlap, so each counts by its share of their sum.
+        # Where the entries overlap, as under the book's assumptions, each counts by its share of their sum.
         scale = price.step_time_s / sum(spent.values())
         causes = {cause: seconds * scale for cause, seconds in spent.items()}
-        return causes | {"overhead": causes["overhead"] + self.host_s}
+        return causes | {"overhead": causes["overhead"] + self.routing_s}
 
     def saved_s(self, joining: "Timing") -> Amount:
-        """Returns the seconds by which this pass and another take less as one pass than in turn.
+        """Returns the GPU seconds by which this pass and another take less as one pass than in turn.
 
-        Each one's arithmetic fills the time for which the other only waits for weights, and start-up is paid once.
+        Each one's arithmetic fills the time for which the other only waits for weights, and latency is paid once.
         """
         filled_s = np.minimum(self._idle_s + joining._idle_s, self._matmuls_s)
         launches_s = total(kernel.count for kernel in self.price.ledger.kernels) * self.price.cluster.gpu.launch_s
         unpacking_s = total(kernel.count * times.compute_s for kernel, times in self._timed if kernel.name == UNPACKING)
-        return filled_s + launches_s + unpacking_s + self.causes["network_latency"]
+        return filled_s + launches_s + unpacking_s + self.routing_s + self.gpu_causes["network_latency"]
 
     @property
     def _timed(self) -> Iterator[tuple[Kernel, Roofline]]:
@@ -128,59 +165,67 @@ def _by_cause(kernel: Kernel, roofline: Roofline, gpu: Gpu) -> Iterator[tuple[st
 
 
 @dataclass(frozen=True)
-class Platform:
-    """A cluster with an engine on it.
+class Platform(Target):
+    """A target with a serving engine on it. An engine replays CUDA graphs, so its stack is that of a compiled step."""
 
-    Attributes:
-        cluster: The hardware.
-        ideal: Whether to take the book's assumptions: peak rates, no latency, full overlap.
-        memory_margin: The share of each GPU's memory to keep free.
-        engine: The engine's constants.
-    """
-
-    cluster: Cluster
-    ideal: bool = False
-    memory_margin: float = 0.0
-    engine: Engine = ENGINE
+    stack: Stack = field(default_factory=lambda: load_stack("jax"))
+    engine: Engine = field(default_factory=load_engine)
 
     @property
     def _is_tpu(self) -> bool:
         return self.cluster.gpu.architecture == "tpu"
 
     @cached_property
-    def _stack(self) -> Stack:
-        """An engine replays a captured graph, so it is most like a compiled step."""
-        one_shot = None if self._is_tpu else self.engine.one_shot  # a torus has no link to every peer
-        return replace(load_stack("jax"), one_shot=one_shot)
+    def _engine_stack(self) -> Stack:
+        stack, engine = replace(self.stack, experts=1.0), self.engine  # engines have tuned grouped matmuls
+        if self._is_tpu:  # a torus has no link to every peer
+            return stack
+        return replace(stack, one_shot=engine.one_shot * engine.latency, fp8=engine.quantized_efficiency)
 
     @cached_property
-    def _cluster(self) -> Cluster:
-        """The cluster as the engine's kernels find it. An efficiency that its file states is kept."""
+    def _engine_cluster(self) -> Cluster:
+        """The cluster as the engine's kernels find it. An HBM efficiency that its file states is kept."""
         gpu, stated = self.cluster.gpu, self.cluster.description.get("gpu", {})
         efficiency = stated.get("hbm_efficiency", self.engine.hbm_efficiency)
-        return replace(self.cluster, gpu=replace(gpu, hbm_efficiency=efficiency))
+        launch_s = gpu.launch_s if self._is_tpu else gpu.launch_s * self.engine.latency
+        return replace(self.cluster, gpu=replace(gpu, hbm_efficiency=efficiency, launch_s=launch_s))
 
-    def _price(self, ledger: Ledger) -> Price:
-        return Price(ledger, self._cluster, self._stack, self.ideal)
+    def price(self, ledger: Ledger) -> Price:
+        """Prices a ledger with the engine's kernels and collectives."""
+        return Price(ledger, self._engine_cluster, self._engine_stack, self.ideal)
 
     @cached_property
-    def capacity_bytes(self) -> float:
-        """What a server can allocate on each GPU."""
-        return self._price(Ledger(source="formula", mesh={"dp": 1})).capacity_bytes * (1 - self.memory_margin)
-
-    budget_bytes = property(lambda self: self.capacity_bytes)
+    def budget_bytes(self) -> float:
+        """What a server may fill on each GPU, once `memory_margin` is kept free."""
+        return self.capacity_bytes(self.price(Ledger(source="formula", mesh={"dp": 1})))
 
     @property
-    def error(self) -> float:
-        """The share e for which four measured times per token in five lie from t / (1 + e) to t × (1 + e)."""
-        return 0.0 if self.ideal else max(FITTED["error"]["tpot"], self.cluster.gpu.time_error or 0)
+    def is_measured(self) -> bool:
+        """Whether the fit has points of this engine on this kind of chip."""
+        return self.cluster.gpu.architecture in FITTED["measured_on"].get(self.engine.name, ())
+
+    def likely_range_s(self, seconds: float) -> tuple[float, float]:
+        """Returns the range around a predicted time per token that holds at least four measured times in five."""
+        if self.ideal:
+            return seconds, seconds
+        gpu, shares = self.cluster.gpu, FITTED["range"]["measured" if self.is_measured else "unmeasured"]
+        faster, slower = (share if gpu.measured else max(share, gpu.time_error or 0) for share in shares)
+        return seconds / (1 + faster), seconds * (1 + slower)
 
     def time(self, step: Pass, ledger: Ledger) -> Timing:
         """Prices the ledger of a pass, from the formulas or from a compiled program."""
-        host_s = step.sequences * self.engine.sequence_s
+        engine = self.engine
         if self.ideal:  # the book counts only matmuls and attention
-            ledger, host_s = replace(ledger, kernels=tuple(each for each in ledger.kernels if each.kind != "other")), 0
-        return Timing(self._price(self._on_this_chip(ledger, step.job.dtype)), host_s)
+            heavy = tuple(kernel for kernel in ledger.kernels if kernel.kind != "other")
+            return Timing(self.price(self._on_this_chip(replace(ledger, kernels=heavy), step.job.dtype)))
+        routing_s = engine.tpu_routing_s if self._is_tpu else engine.routing_s * engine.latency
+        launches = 0 if step.decode or self._is_tpu else total(kernel.count for kernel in ledger.kernels)
+        return Timing(
+            self.price(self._on_this_chip(ledger, step.job.dtype)),
+            routing_s=step.service.model.moe_layers * routing_s,
+            dispatch_s=launches * ceil_div(step.new_tokens, CHUNK_TOKENS) * engine.dispatch_s * engine.latency,
+            sampling_s=step.sequences * engine.sequence_s,
+        )
 
     def transfer_s(self, service: Service, layout: Layout) -> Amount:
         """Returns the seconds in which a GPU sends or takes its part of one prompt's cache, from pool to pool."""
@@ -191,26 +236,27 @@ class Platform:
             bytes=stage_cache_bytes(service, layout, service.prompt_len),
         )
         both_pools = Ledger(source="formula", mesh={"pool": 2} | layout.mesh, collectives=(to_other_pool,))
-        return self._price(both_pools).collective_s[0]
+        return self.price(both_pools).collective_s[0]
 
     def _on_this_chip(self, ledger: Ledger, wide: str) -> Ledger:
-        """Weights in a format that the chip cannot multiply are widened on their way to the matmul.
+        """Quantized weights that the chip cannot multiply are dequantized on their way to the matmul.
 
         A TPU does that as it loads them. Its compiler also fetches the next weights while a collective is in flight.
         """
         gpu = self.cluster.gpu
         foreign = [kernel for kernel in ledger.kernels if _is_foreign(kernel, gpu)]
-        kernels = [self._widened(each, wide) if _is_foreign(each, gpu) else each for each in ledger.kernels]
+        kernels = [self._widened(kernel, wide) if _is_foreign(kernel, gpu) else kernel for kernel in ledger.kernels]
         if self._is_tpu:
-            beside_kernels = tuple(replace(each, overlap="async") for each in ledger.collectives)
+            beside_kernels = tuple(replace(collective, overlap="async") for collective in ledger.collectives)
             return replace(ledger, kernels=tuple(kernels), collectives=beside_kernels)
         if foreign and not self.ideal:
-            weights = sum(each.count * each.shape[0] * each.shape[2] * each.shape[3] for each in foreign if each.shape)
+            shapes = ((kernel.count, *kernel.shape) for kernel in foreign if kernel.shape)
+            weights = sum(runs * batch * outputs * inputs for runs, batch, _, outputs, inputs in shapes)
             kernels.append(Kernel(name=UNPACKING, bytes=0, flops=weights * self.engine.unpack_flops, dtype="f32"))
         return replace(ledger, kernels=tuple(kernels))
 
     def _widened(self, matmul: Kernel, wide: str) -> Kernel:
-        """A GPU's kernels for narrow weights split the contraction, so that an SM reads as many bytes as in 16 bits."""
+        """A GPU's kernels for quantized weights split the contraction, so an SM reads as many bytes as in 16 bits."""
         if self._is_tpu or matmul.grouped or not matmul.shape:
             return replace(matmul, dtype=wide)
         (batch, m, n, k), pieces = matmul.shape, 16 / _NARROW[matmul.dtype]

@@ -1,4 +1,4 @@
-"""The ledger of a prefill or decode pass from formulas."""
+"""The ledger and the memory of a prefill or decode step: training's forward pass with a KV cache, in an engine."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -6,39 +6,158 @@ from functools import cached_property
 
 import numpy as np
 
-from ..formulas.elementwise import NORM, Touches, operation
+from ..formulas.elementwise import NORM, ElementCost, operation
 from ..formulas.matmuls import cores, product
-from ..formulas.share import Share
+from ..formulas.share import PerGpu
 from ..formulas.step import forward_pass, plain
 from ..formulas.traffic import move
 from ..hardware.stack import load_stack
 from ..ledger import Collective, Kernel, Ledger
 from ..units import Amount
+from ..workload.formats import FORMATS
 from ..workload.layout import Layout
 from ..workload.models.layers import ExpertMlp, GroupedHeads, LatentHeads, Matrix
 from ..workload.schedules import ceil_div
 from .passes import Pass, cache_writes, decode_cores, most_touched, sequence_bytes, sums_once, touched_share
-from .service import FORMATS, Service
+from .service import Service
 
-# What a serving engine changes about running a pass, applied to its ledger from any source.
-#
-# None of it shows in a program with static shapes: which experts the tokens choose, which kernels the engine has fused
-# by hand, in which format it multiplies and sends, and where a pipeline cuts the layers.
+# Names of the ledger's entries that an engine runs in a way of its own.
+ROUTER, DISPATCH, SHARED_EXPERT = "router", "expert dispatch", "shared"
+KV_HEAD_GATHER = "keys and values"
+
+CHUNK_TOKENS = 8192  # the most prompt tokens in one pass of chunked prefill, as vLLM and SGLang have it on an H100
+RESIDUAL_COPIES = 4  # the stream, its norm, a block's output and the all-reduce's buffer
+LOGIT_ITEMSIZE = 4
+ONCE = ElementCost(forward=1, backward=0, kernels=1, flops=1)
 
 
-ROUTER, DISPATCH = "router", "expert dispatch"  # the names of those entries
+@dataclass(frozen=True)
+class _PassPerGpu(PerGpu):
+    """What falls to one GPU in a pass. No token is dropped and no slot is left empty."""
+
+    step: Pass
+
+    @cached_property
+    def microbatches(self) -> Amount:
+        return 1
+
+    @cached_property
+    def routed_tokens(self) -> Amount:
+        return self.tokens / np.where(self.step.exchanges_tokens, self.layout.tp, 1)
+
+    @cached_property
+    def slots(self) -> Amount:
+        """Without an exchange, a GPU sets out only the tokens of its own experts."""
+        even = self.routed_tokens * self.model.top_k / max(self.model.experts, 1)
+        return even / np.where(self.step.exchanges_tokens, 1, self.layout.ep)
+
+    @cached_property
+    def expert_tokens(self) -> Amount:
+        return self.step.expert_tokens
+
+    @cached_property
+    def experts_used(self) -> Amount:
+        return self.step.experts_held
+
+    def weight_bytes(self, matrix: Matrix) -> float:
+        return self.step.service.weight_itemsize(matrix, routed=matrix in self.model.expert)
+
+
+def formula_ledger(step: Pass) -> Ledger:
+    """Returns the ledger of a pass or of a grid of them, as a serving engine runs it."""
+    return as_served(program_formulas(step), step)
+
+
+def plain_ledger(step: Pass) -> Ledger:
+    """Returns the same for one pass, in plain Python numbers and without the collectives that send nothing."""
+    ledger = plain(formula_ledger(step))
+    return replace(ledger, collectives=tuple(entry for entry in ledger.collectives if entry.sent_bytes))
+
+
+def program_formulas(step: Pass) -> Ledger:
+    """Returns what the compiled step should hold, before `as_served`: all layers, and every expert's weights."""
+    share = _PassPerGpu(step.job, step.on_one_stage.layout, load_stack("jax"), step)
+    kernels, collectives = forward_pass(share)
+    kernels = [kernel for kernel in kernels if kernel.part != "head" and kernel.name != "dispatch and combine"]
+    if step.decode:
+        kernels = [*_absorbing_latents(share, kernels), *decode_cores(step)]
+    else:
+        kernels += cores(share)
+    kernels += (*cache_writes(step), *_moves(share), *_head(share))
+    return Ledger(
+        source="formula",
+        mesh=share.layout.mesh,
+        kernels=tuple(kernel for kernel in kernels if kernel.phase == "forward" and np.any(kernel.count)),
+        collectives=tuple(
+            entry for entry in _traffic(share, collectives) if np.any(entry.count * (entry.groups.size > 1))
+        ),
+    )
+
+
+def _head(share: _PassPerGpu) -> Iterator[Kernel]:
+    """Only each sequence's last token needs logits."""
+    sequences, width = share.step.sequences, share.model.d_model
+    yield from operation(share, "final norm", NORM, sequences * width, runs=1, part="head")
+    weight_bytes = share.step.service.weight_format(routed=False).weight_itemsize
+    yield product(share, "head", (1, sequences, share.vocab, width), weight_bytes=weight_bytes, part="head")
+
+
+def _moves(share: _PassPerGpu) -> Iterator[Kernel]:
+    """The copies of activations that training counts with what it saves for its backward pass."""
+    model = share.model
+    # A block's output is added to the stream before the next norm reads that, and a LayerNorm reads it for its mean.
+    rereads = 2 * (model.norm_at != "post") + 2 * (model.norm == "layer")
+    yield from operation(share, "residual stream", ONCE, rereads * share.tokens * model.d_model, model.layers)
+    for block in share.blocks:
+        if isinstance(mixer := block.kind, GroupedHeads | LatentHeads) and not share.step.decode:
+            # Attention takes separate arrays, so what RoPE has not copied out of the fused projection is copied too.
+            heads = mixer.kv_heads + (mixer.heads + mixer.kv_heads) * bool(model.positions)
+            copied = share.tokens * heads * mixer.head_dim / share.layout.tp
+            yield from operation(share, "heads set apart", ONCE, 2 * copied, block.runs)
+    if model.moe_layers:
+        # A slot is written and read, and a token is read and its sum written: after an exchange, by way of float32.
+        rows = 2 * share.slots * model.experts + np.where(share.step.exchanges_tokens, 4, 2) * share.routed_tokens
+        yield from operation(share, "dispatch and combine", ONCE, rows * model.d_model, model.moe_layers)
+
+
+def _absorbing_latents(share: _PassPerGpu, kernels: list[Kernel]) -> Iterator[Kernel]:
+    """Decoding never expands a latent. The matrix that would do so multiplies each head's query and output instead."""
+    yield from (kernel for kernel in kernels if kernel.name != "kv")
+    for block in share.blocks:
+        if isinstance(mixer := block.kind, LatentHeads):
+            heads, weight_bytes = mixer.heads / share.layout.tp, share.weight_bytes(block.matrices[-1])
+            for outputs, inputs in ((mixer.kv_rank, mixer.nope_dim), (mixer.head_dim, mixer.kv_rank)):
+                shape = (heads, share.tokens, outputs, inputs)
+                yield product(share, "kv", shape, weight_bytes=weight_bytes, count=block.runs)
+
+
+def _traffic(share: _PassPerGpu, forward: list[Collective]) -> Iterator[Collective]:
+    """Experts within one `tp` group need no exchange: their outputs are summed."""
+    model, exchanges = share.model, share.step.exchanges_tokens
+    for entry in forward:
+        yield replace(entry, count=entry.count * exchanges) if entry.name.startswith("expert") else entry
+    if model.moe_layers and not sums_once(model):
+        sums = model.moe_layers * np.logical_not(exchanges)
+        yield move(share, "mixture output", "all-reduce", "tp", share.tokens * model.d_model, count=sums)
+    yield move(share, "logits", "all-gather", "tp", share.step.sequences * share.vocab * share.layout.tp, part="head")
 
 
 def as_served(ledger: Ledger, step: Pass) -> Ledger:
     """Returns the ledger of one trip through all the layers, as an engine runs it.
 
-    In a pipeline, the counts are summed over one GPU of each stage.
+    A program with static shapes does not show which experts the tokens choose, which kernels an engine has fused by
+    hand, or in which format it multiplies and sends. So this applies all that to a ledger from either source. In a
+    pipeline, the counts are summed over one GPU of each stage.
     """
     heavy = [_in_its_format(kernel, step) for kernel in ledger.kernels if kernel.kind != "other"]
     if step.service.model.experts:
-        heavy = _reading_touched_experts(heavy, step)
+        heavy = _reading_touched_experts(list(map(_overlapping_shared_expert, heavy)), step)
     light = [kernel for kernel in ledger.kernels if kernel.kind == "other"]
-    collectives = [_dispatched(each, step) if each.kind == "all-to-all" else each for each in ledger.collectives]
+    collectives = [
+        _dispatched(collective, step) if collective.kind == "all-to-all" else collective
+        for collective in ledger.collectives
+        if not collective.name.endswith(KV_HEAD_GATHER)  # the GPUs that share a KV head each project all of it
+    ]
     if np.any(step.layout.pp > 1):
         collectives.append(_hops(step))
     return replace(
@@ -51,6 +170,14 @@ def _in_its_format(kernel: Kernel, step: Pass) -> Kernel:
     if kernel.kind != "matmul" or kernel.name == ROUTER:
         return kernel
     return replace(kernel, dtype=step.service.weight_format(routed=kernel.grouped).dtype)
+
+
+def _overlapping_shared_expert(kernel: Kernel) -> Kernel:
+    """A shared expert runs on a second stream beside the routed ones. It adds FLOPs and bytes, but no latency."""
+    if not (kernel.name.startswith(SHARED_EXPERT) and kernel.shape):
+        return kernel
+    runs, (batch, *sides) = kernel.count, kernel.shape
+    return kernel.changed(count=1, flops=runs * kernel.flops, bytes=runs * kernel.bytes, shape=(runs * batch, *sides))
 
 
 def _reading_touched_experts(kernels: list[Kernel], step: Pass) -> list[Kernel]:
@@ -99,14 +226,6 @@ def _hops(step: Pass) -> Collective:
         bytes=step.tokens * step.service.model.d_model * step.job.itemsize,
         count=step.layout.pp - 1,
     )
-
-
-# What the fullest GPU of a server holds: weights, its sequences' caches, and room to work.
-
-
-CHUNK_TOKENS = 8192  # an engine prefills a longer prompt in pieces, so that its activations stay bounded
-RESIDUAL_COPIES = 4  # the stream, its norm, a block's output and the all-reduce's buffer
-LOGIT_ITEMSIZE = 4
 
 
 def held_bytes(service: Service, layout: Layout, sequences: Amount) -> dict[str, Amount]:
@@ -169,115 +288,3 @@ def _activation_bytes(service: Service, layout: Layout) -> Amount:
 
 def _logit_bytes(service: Service, layout: Layout) -> Amount:
     return LOGIT_ITEMSIZE * service.model.vocab / (layout.tp * layout.pp)
-
-
-ONCE = Touches(forward=1, backward=0, kernels=1, flops=1)
-
-
-@dataclass(frozen=True)
-class _PassShare(Share):
-    """What falls to one GPU in a pass. No token is dropped and no slot is left empty."""
-
-    step: Pass
-
-    @cached_property
-    def microbatches(self) -> Amount:
-        return 1
-
-    @cached_property
-    def routed_tokens(self) -> Amount:
-        return self.tokens / np.where(self.step.exchanges_tokens, self.layout.tp, 1)
-
-    @cached_property
-    def slots(self) -> Amount:
-        """Without an exchange, a GPU sets out only the tokens of its own experts."""
-        even = self.routed_tokens * self.model.top_k / max(self.model.experts, 1)
-        return even / np.where(self.step.exchanges_tokens, 1, self.layout.ep)
-
-    @cached_property
-    def expert_tokens(self) -> Amount:
-        return self.step.expert_tokens
-
-    @cached_property
-    def experts_used(self) -> Amount:
-        return self.step.experts_held
-
-    def weight_bytes(self, matrix: Matrix) -> float:
-        return self.step.service.weight_itemsize(matrix, routed=matrix in self.model.expert)
-
-
-def formula_ledger(step: Pass) -> Ledger:
-    """Returns the ledger of a pass or of a grid of them, as a serving engine runs it."""
-    return as_served(program_formulas(step), step)
-
-
-def plain_ledger(step: Pass) -> Ledger:
-    """Returns the same for one pass, in plain Python numbers and without the collectives that send nothing."""
-    ledger = plain(formula_ledger(step))
-    return replace(ledger, collectives=tuple(each for each in ledger.collectives if each.sent_bytes))
-
-
-def program_formulas(step: Pass) -> Ledger:
-    """Returns what the compiled step should hold, before `as_served`: all layers, and every expert's weights."""
-    share = _PassShare(step.job, step.on_one_stage.layout, load_stack("jax"), step)
-    kernels, collectives = forward_pass(share)
-    kernels = [kernel for kernel in kernels if kernel.part != "head" and kernel.name != "dispatch and combine"]
-    if step.decode:
-        kernels = [*_absorbing_latents(share, kernels), *decode_cores(step)]
-    else:
-        kernels += cores(share)
-    kernels += (*cache_writes(step), *_moves(share), *_head(share))
-    return Ledger(
-        source="formula",
-        mesh=share.layout.mesh,
-        kernels=tuple(each for each in kernels if each.phase == "forward" and np.any(each.count)),
-        collectives=tuple(each for each in _traffic(share, collectives) if np.any(each.count * (each.groups.size > 1))),
-    )
-
-
-def _head(share: _PassShare) -> Iterator[Kernel]:
-    """Only each sequence's last token needs logits."""
-    sequences, width = share.step.sequences, share.model.d_model
-    yield from operation(share, "final norm", NORM, sequences * width, runs=1, part="head")
-    weight_bytes = share.step.service.weight_format(routed=False).weight_itemsize
-    yield product(share, "head", (1, sequences, share.vocab, width), weight_bytes=weight_bytes, part="head")
-
-
-def _moves(share: _PassShare) -> Iterator[Kernel]:
-    """The copies of activations that training counts with what it saves for its backward pass."""
-    model = share.model
-    # A block's output is added to the stream before the next norm reads that, and a LayerNorm reads it for its mean.
-    rereads = 2 * (model.norm_at != "post") + 2 * (model.norm == "layer")
-    yield from operation(share, "residual stream", ONCE, rereads * share.tokens * model.d_model, model.layers)
-    for block in share.blocks:
-        if isinstance(mixer := block.kind, GroupedHeads | LatentHeads) and not share.step.decode:
-            # Attention takes separate arrays, so what RoPE has not copied out of the fused projection is copied too.
-            heads = mixer.kv_heads + (mixer.heads + mixer.kv_heads) * bool(model.positions)
-            copied = share.tokens * heads * mixer.head_dim / share.layout.tp
-            yield from operation(share, "heads set apart", ONCE, 2 * copied, block.runs)
-    if model.moe_layers:
-        # A slot is written and read, and a token is read and its sum written: after an exchange, by way of float32.
-        rows = 2 * share.slots * model.experts + np.where(share.step.exchanges_tokens, 4, 2) * share.routed_tokens
-        yield from operation(share, "dispatch and combine", ONCE, rows * model.d_model, model.moe_layers)
-
-
-def _absorbing_latents(share: _PassShare, kernels: list[Kernel]) -> Iterator[Kernel]:
-    """Decoding never expands a latent. The matrix that would do so multiplies each head's query and output instead."""
-    yield from (kernel for kernel in kernels if kernel.name != "kv")
-    for block in share.blocks:
-        if isinstance(mixer := block.kind, LatentHeads):
-            heads, weight_bytes = mixer.heads / share.layout.tp, share.weight_bytes(block.matrices[-1])
-            for outputs, inputs in ((mixer.kv_rank, mixer.nope_dim), (mixer.head_dim, mixer.kv_rank)):
-                shape = (heads, share.tokens, outputs, inputs)
-                yield product(share, "kv", shape, weight_bytes=weight_bytes, count=block.runs)
-
-
-def _traffic(share: _PassShare, forward: list[Collective]) -> Iterator[Collective]:
-    """Experts within one `tp` group need no exchange: their outputs are summed."""
-    model, exchanges = share.model, share.step.exchanges_tokens
-    for each in forward:
-        yield replace(each, count=each.count * exchanges) if each.name.startswith("expert") else each
-    if model.moe_layers and not sums_once(model):
-        sums = model.moe_layers * np.logical_not(exchanges)
-        yield move(share, "mixture output", "all-reduce", "tp", share.tokens * model.d_model, count=sums)
-    yield move(share, "logits", "all-gather", "tp", share.step.sequences * share.vocab * share.layout.tp, part="head")

@@ -1,4 +1,9 @@
-"""One prefill or decode pass: its layout, its tokens, the experts that it touches, and its KV cache."""
+"""One prefill or decode step: its layout, the experts that it touches, and the KV cache that it reads and writes.
+
+A serving layout is written as training's is, with five keys. `dp` counts the ranks that each attend to their own
+sequences. Where `ep` joins some of those ranks, they share their experts and form one replica; otherwise each rank is
+a replica.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,13 +22,10 @@ from ..workload.rules import check_layout, divisors, valid
 from ..workload.schedules import ceil_div
 from .service import Service
 
-# The layouts on which a model can be served.
-#
-# They are written as training's are, with five keys. `dp` counts the ranks that each attend to their own sequences.
-# Where `ep` joins some of those ranks, they share their experts and form one replica; otherwise each is a replica.
-
-
 KEYS = ("pp", "dp", "tp", "ep", "etp")
+NEGLIGIBLE = 1e-6
+MANY_EXPERTS = 1024  # with more on each GPU, the mean stands in for the most
+STATE_ITEMSIZE = 4  # linear attention adds to its state at every token, so it stays in float32
 
 Settings = Mapping[str, int]  # some of `KEYS`, with their values
 
@@ -38,10 +40,9 @@ def parse_settings(text: str) -> dict[str, int]:
 
 def layout_text(layout: Layout, model: Model) -> str:
     """Returns the text that `--layout` reads as exactly this layout."""
-    shared_experts = bool(model.experts) and layout.dp * layout.tp > 1
-    return (
-        layout.mesh_text() + (f",ep={layout.ep}" if shared_experts else "") + (f",etp={layout.etp}" * (layout.etp > 1))
-    )
+    ep = f",ep={layout.ep}" if model.experts and layout.dp * layout.tp > 1 else ""
+    etp = f",etp={layout.etp}" if layout.etp > 1 else ""
+    return layout.mesh_text() + ep + etp
 
 
 def written_gpus(settings: Settings) -> int:
@@ -74,16 +75,16 @@ def layouts_like(settings: Settings, model: Model, gpus: int) -> list[Layout]:
     mesh = Layout(pp=pp, dp=settings.get("dp", max(gpus // (pp * tp), 1)), tp=tp)
     check_layout(_any_job(model, mesh.gpus), mesh, gpus)
     choices = list(_with_experts(model, mesh))
-    if matching := [each for each in choices if all(getattr(each, key) == settings[key] for key in settings)]:
+    if matching := [layout for layout in choices if all(getattr(layout, key) == settings[key] for key in settings)]:
         return matching
     if not model.experts:
         raise InputError("ep and etp need a model with experts. Leave them out.")
     asked = ",".join(f"{key}={settings[key]}" for key in ("ep", "etp") if key in settings)
-    nearest = sorted(choices, key=lambda each: abs(np.log(each.ep / settings.get("ep", 1))))[:3]
+    nearest = sorted(choices, key=lambda layout: abs(np.log(layout.ep / settings.get("ep", 1))))[:3]
     raise InputError(
         f"The model's {model.experts} experts cannot be spread over {mesh.mesh_text()} with {asked or 'any ep'}. "
         "etp is 1 or tp, and ep × etp is a multiple of tp that divides dp × tp. "
-        + (f"Nearest: {'; '.join(layout_text(each, model) for each in nearest)}." if nearest else "Use a smaller tp.")
+        + (f"Nearest: {'; '.join(layout_text(near, model) for near in nearest)}." if nearest else "Use a smaller tp.")
     )
 
 
@@ -107,9 +108,6 @@ def _with_experts(model: Model, mesh: Layout) -> Iterator[Layout]:
         ep = ranks * mesh.tp // etp
         if ep <= model.experts and model.d_ff_expert % etp == 0:
             yield replace(mesh, ep=ep, etp=etp)
-
-
-# One pass through the model: a prefill of some prompts, or a decode step of some sequences.
 
 
 @dataclass(frozen=True)
@@ -174,13 +172,6 @@ class Pass:
         return self.replica_tokens * self.service.model.top_k / (self.experts_held * self.layout.ep)
 
 
-# How many of a mixture's experts a pass touches, when each token chooses among them evenly.
-
-
-NEGLIGIBLE = 1e-6
-MANY_EXPERTS = 1024  # with more on each GPU, the mean stands in for the most
-
-
 def sums_once(model: Model) -> bool:
     """Returns whether one all-reduce can serve a shared expert and the routed ones: no norm or bias comes between."""
     return bool(model.shared) and not (model.mixture_norms or model.mlp_bias)
@@ -219,12 +210,6 @@ def _mean_of_largest(trials: int, draws: np.ndarray, chance: np.ndarray) -> np.n
     log_ways = np.cumsum(np.log([1, *((trials - count) / (count + 1) for count in range(trials - 1))]))[:, None]
     exactly = np.exp(log_ways + counts * np.log(chance) + (trials - counts) * np.log1p(-chance))
     return np.sum(1 - np.minimum(np.cumsum(exactly, axis=0), 1) ** draws, axis=0)
-
-
-# What each kind of attention keeps of a sequence, and the kernels with which a decode step uses it.
-
-
-STATE_ITEMSIZE = 4  # linear attention adds to its state at every token, so it stays in float32
 
 
 def sequence_bytes(service: Service, tokens: float, tp: Amount = 1) -> Amount:

@@ -1,42 +1,12 @@
 """What is served: a model, its number formats, and the lengths of a request."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ..errors import InputError, unknown
+from ..workload.formats import FORMATS, Format
 from ..workload.job import MAX_SEQ_LEN
 from ..workload.models import Model
 from ..workload.models.layers import Matrix
-
-SCALE_BLOCK = 32  # 4-bit weights that share one scale of a byte, as in MXFP4
-
-
-class Format(NamedTuple):
-    """A number format in which weights or the cache are stored."""
-
-    dtype: str  # XLA's name for it
-    bits: int
-
-    @property
-    def itemsize(self) -> float:
-        """The bytes of one number."""
-        return self.bits / 8
-
-    @property
-    def weight_itemsize(self) -> float:
-        """The bytes of one weight, with its share of a scale. Wider formats have too few scales to count."""
-        return self.itemsize + (1 / SCALE_BLOCK if self.bits == 4 else 0)
-
-
-FORMATS = {
-    "fp32": Format("f32", 32),
-    "bf16": Format("bf16", 16),
-    "fp16": Format("f16", 16),
-    "fp8": Format("f8e4m3fn", 8),
-    "int8": Format("s8", 8),
-    "fp4": Format("f4e2m1fn", 4),
-    "int4": Format("s4", 4),
-}
 
 
 @dataclass(frozen=True)
@@ -49,7 +19,7 @@ class Service:
         output_len: The tokens generated for each request.
         weight_dtype: The format of the weights, a key of `FORMATS`.
         cache_dtype: The format of the KV cache.
-        dense_dtype: The format of a mixture's weights outside its routed experts. By default it is `weight_dtype`,
+        dense_dtype: The format of an MoE model's weights outside its routed experts. By default it is `weight_dtype`,
             or bf16 beside 4-bit experts, as in released checkpoints.
     """
 
@@ -65,7 +35,9 @@ class Service:
             if (dtype := getattr(self, name)) is not None and dtype not in FORMATS:
                 raise unknown(f"--{name}", dtype, FORMATS)
         if self.dense_dtype and not self.model.experts:
-            raise InputError("--dense_dtype is for a mixture of experts. Give this model's format as --weight_dtype.")
+            raise InputError(
+                "--dense_dtype is for a mixture of experts (MoE). Give this model's format as --weight_dtype."
+            )
         for name in ("prompt_len", "output_len"):
             if not 1 <= (length := getattr(self, name)) <= MAX_SEQ_LEN:
                 raise InputError(f"--{name} must be from 1 to {MAX_SEQ_LEN:,}, not {length:,}.")
@@ -91,7 +63,7 @@ class Service:
         return FORMATS[self.weight_dtype_of(routed=routed)]
 
     def weight_itemsize(self, matrix: Matrix, *, routed: bool) -> float:
-        """Returns the bytes of one of a matrix's weights. A router is never narrowed."""
+        """Returns the bytes of one of a matrix's weights. A router is never quantized."""
         return self.activation_itemsize if matrix.exact else self.weight_format(routed=routed).weight_itemsize
 
     @property

@@ -1,9 +1,14 @@
-"""A server in steady state, on shared or disaggregated GPUs, from the times of single passes."""
+"""A server in steady state, on shared GPUs or with a separate prefill pool.
+
+As one sequence ends another arrives, so the batch stays the same. Every request has the same lengths, and none waits
+for a place in the batch. This is not a model of a request scheduler.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +20,12 @@ from ..workload.layout import Layout
 from ..workload.rules import check_gpus
 from ..workload.schedules import ceil_div
 from .engine import Platform, Timing
-from .formulas import formula_ledger, fullest_share, held_bytes, most_sequences
+from .formulas import CHUNK_TOKENS, formula_ledger, fullest_share, held_bytes, most_sequences
 from .passes import Pass, Settings, every_layout, layouts_like, ranks_per_replica, stacked, written_gpus
 from .service import Service
 
-# The pool of GPUs that prefills for a pool that only decodes.
-
-
-MAX_PASS_TOKENS = 16_384  # short prompts are prefilled together, up to this many tokens on a rank
+POOLS = ("shared", "separate")
+MAX_PASS_TOKENS = 16_384  # a prefill pool joins short prompts, up to this many tokens on a rank
 NEARLY_AS_CHEAP = 1.05  # among prefills that cost about the same, the quickest is taken
 
 
@@ -59,7 +62,7 @@ def best_pool(service: Service, platform: Platform, layouts: Sequence[Layout], m
     stage_s = prefill_s * fullest_share(service, grid)
     gpu_s = np.maximum(stage_s / prompts, send_s) * grid.pp * grid.tp
 
-    fits = most_sequences(service, grid, platform.capacity_bytes) >= prompts * grid.pp
+    fits = most_sequences(service, grid, platform.budget_bytes) >= prompts * grid.pp
     usable = fits if fits.any() else np.ones_like(fits)
     slowest_transfer_s = send_s * grid.pp * grid.tp  # to a decoding GPU that takes all of the cache
     in_time = usable & (prefill_s + slowest_transfer_s <= max_ttft_s)
@@ -77,9 +80,18 @@ def best_pool(service: Service, platform: Platform, layouts: Sequence[Layout], m
     )
 
 
-# A server in steady state: as one sequence ends another arrives, so the batch stays the same.
-#
-# No request waits in a queue, and every request has the same lengths. This is not a model of a scheduler.
+class PrefillLoad(NamedTuple):
+    """The mean seconds that prefills add to a decode step.
+
+    Attributes:
+        stall_s: Those for which the running sequences wait.
+        backlog_s: Those of prompts that find no room in the step's chunk. They delay first tokens instead.
+        gpu_s: The part of `stall_s` in which the GPU works. For the rest it waits for the host.
+    """
+
+    stall_s: Amount
+    backlog_s: Amount
+    gpu_s: Amount
 
 
 @dataclass(frozen=True)
@@ -112,9 +124,13 @@ class Shared:
 
     @cached_property
     def prefill_pass(self) -> Pass:
-        """The prefill of the prompts that arrive during one step, or of one. The ranks of a replica do it together."""
-        prompts = ceil_div(self.decode_pass.sequences, self.service.output_len)
-        return Pass(self.service, self.layout, prompts, decode=False)
+        """The prefill of the prompts that share one pass, or of one. The ranks of a replica do it together."""
+        prompts = np.ceil(self._prompts_a_pass(self.decode_pass.sequences / self.service.output_len))
+        return Pass(self.service, self.layout, prompts.astype(np.int64)[()], decode=False)
+
+    def _prompts_a_pass(self, waiting: Amount) -> Amount:
+        """A pass takes the waiting prompts, up to a chunk of tokens. A longer prompt gives a fraction."""
+        return np.minimum(np.maximum(waiting, 1), CHUNK_TOKENS / self.service.prompt_len)
 
     @property
     def passes(self) -> tuple[Pass, ...]:
@@ -132,46 +148,83 @@ class Shared:
         return self.platform.time(self.prefill_pass, self.source(self.prefill_pass))
 
     @cached_property
-    def _stalls(self) -> Amount:
-        """A round of the pipeline's microbatches over one trip through it. They wait for the fullest stage."""
-        microbatches = np.minimum(self.rank_sequences, self.layout.pp)
-        return np.maximum(microbatches * fullest_share(self.service, self.layout), 1)
-
-    def _prefills(self, sequences: Amount) -> Amount:
-        """The prefill passes that `sequences` cause in each decode step. The book's assumptions leave them out."""
-        if self.platform.ideal:
-            return 0.0
-        return sequences / self.service.output_len / self.prefill_pass.sequences
+    def _microbatches(self) -> Amount:
+        return np.minimum(self.rank_sequences, self.layout.pp)
 
     @cached_property
-    def _interruption_s(self) -> Amount:
-        """What a prefill adds to the decode step that it joins."""
-        return np.maximum(self.prefill.seconds - self.decode.saved_s(self.prefill), 0)
+    def _stalls(self) -> Amount:
+        """A round of the pipeline's microbatches over one trip through it. They wait for the fullest stage."""
+        return np.maximum(self._microbatches * fullest_share(self.service, self.layout), 1)
 
-    def _step_s(self, prefills: Amount) -> Amount:
-        return (self.decode.seconds + prefills * self._interruption_s) * self._stalls
+    @cached_property
+    def _saved_s(self) -> Amount:
+        return np.minimum(self.decode.saved_s(self.prefill), self.prefill.gpu_s)
+
+    def _prefill_load(self, sequences: Amount) -> PrefillLoad:
+        """What it adds to each decode step to replace `sequences` of a microbatch as they finish."""
+        if self.platform.ideal:  # the book leaves prefill out
+            return PrefillLoad(0.0, 0.0, 0.0)
+        arrivals, prefill = sequences / self.service.output_len, self.prefill
+        prompts = self._prompts_a_pass(arrivals)
+        passes, share = arrivals / prompts, prompts / self.prefill_pass.sequences
+        chunks = ceil_div(self.service.prompt_len, CHUNK_TOKENS)
+
+        # A step with a prefill in it runs outside the CUDA graph, so it takes at least the host's kernel launches.
+        work_s, dispatch_s = (prefill.gpu_s - self._saved_s) * share, prefill.dispatch_s / chunks
+        alone_s = np.maximum(work_s + self._saved_s, dispatch_s) + prefill.sampling_s * share
+        joined_s = np.maximum(work_s, dispatch_s - self.decode.gpu_s) + prefill.sampling_s * share
+
+        # Microbatches cannot overtake, so a prefill in any one of them holds up the whole pipeline's round.
+        first = 1 - (1 - np.minimum(passes, 1)) ** self._microbatches
+        further = np.maximum(passes - 1, 0)
+        if self.platform.engine.mixes_prefill:
+            return PrefillLoad(first * joined_s, further * alone_s, first * work_s)
+        return PrefillLoad((first + further) * alone_s, 0.0, (first + further) * (work_s + self._saved_s))
+
+    @cached_property
+    def _others_load(self) -> PrefillLoad:
+        """The prefills that one sequence sees, which are those of the others on its rank."""
+        return self._prefill_load(self.decode_pass.sequences - 1 / self._microbatches)
 
     @cached_property
     def ttft_s(self) -> Amount:
-        """The seconds from a prompt to its first token."""
-        return self.prefill.seconds
+        """The seconds from a prompt to its first token: its prefill, and any wait for room in a chunk."""
+        return self.prefill.seconds + self._others_load.backlog_s * self.service.output_len * self._stalls
 
     @cached_property
     def tpot_s(self) -> Amount:
         """The mean seconds between a sequence's tokens, with the other sequences' prefills that interrupt it."""
-        return self._step_s(self._prefills(self.decode_pass.sequences - 1))
+        return (self.decode.seconds + self._others_load.stall_s) * self._stalls
 
     @cached_property
     def cycle_s(self) -> Amount:
         """The seconds in which the batch gains a token for each sequence. A sequence's own prefill counts too."""
-        return self._step_s(self._prefills(self.decode_pass.sequences))
+        load = self._prefill_load(self.decode_pass.sequences)
+        return (self.decode.seconds + load.stall_s + load.backlog_s) * self._stalls
+
+    @cached_property
+    def static_prefill_s(self) -> Amount:
+        """The seconds to prefill a whole microbatch in full chunks, as a static batch does before it decodes."""
+        sequences = self.decode_pass.sequences
+        step = replace(self.prefill_pass, sequences=math.ceil(self._prompts_a_pass(sequences)))
+        return self.platform.time(step, self.source(step)).seconds * sequences / step.sequences
+
+    @cached_property
+    def static_cycle_s(self) -> Amount:
+        """`cycle_s` for a static batch, whose decoding no prefill interrupts."""
+        return (self.decode.seconds + self.static_prefill_s / self.service.output_len) * self._stalls
 
     @cached_property
     def causes(self) -> dict[str, Amount]:
         """`tpot_s` by what the GPUs wait for, in decode steps and in prefills alike."""
-        prefills = self._prefills(self.decode_pass.sequences - 1) * self._interruption_s / self.prefill.seconds
-        decode, prefill = self.decode.causes, self.prefill.causes
-        return {cause: (decode[cause] + prefills * prefill[cause]) * self._stalls for cause in decode}
+        prefills = self._others_load.gpu_s / self.prefill.gpu_s
+        decode, prefill = self.decode.gpu_causes, self.prefill.gpu_causes
+        return self._summing_to_tpot({cause: decode[cause] + prefills * prefill[cause] for cause in decode})
+
+    def _summing_to_tpot(self, gpu_causes: dict[str, Amount], rest: str = "overhead") -> dict[str, Amount]:
+        """Scales a trip's causes to a round of the pipeline, and gives what is left of `tpot_s` to the cause `rest`."""
+        causes = {cause: seconds * self._stalls for cause, seconds in gpu_causes.items()}
+        return causes | {rest: causes[rest] + np.maximum(self.tpot_s - sum(causes.values()), 0)}
 
     @property
     def prefill_gpus(self) -> Amount:
@@ -191,7 +244,7 @@ class Shared:
     @cached_property
     def max_batch(self) -> Amount:
         """The largest batch that fits the layout: 0 if not even one sequence does."""
-        return self.layout.dp * most_sequences(self.service, self.layout, self.platform.capacity_bytes)
+        return self.layout.dp * most_sequences(self.service, self.layout, self.platform.budget_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,21 +286,15 @@ class Separate(Shared):
     @cached_property
     def causes(self) -> dict[str, Amount]:
         """`tpot_s` by what the GPUs wait for."""
-        causes = {cause: seconds * self._stalls for cause, seconds in self.decode.causes.items()}
-        starved_s = self.tpot_s - self.decode.seconds * self._stalls
-        return causes | {"network_bandwidth": causes["network_bandwidth"] + starved_s}
+        causes = self.decode.gpu_causes
+        step = causes | {"overhead": causes["overhead"] + self.decode.sampling_s}
+        return self._summing_to_tpot(step, rest="network_bandwidth")
 
     @cached_property
     def prefill_gpus(self) -> Amount:
         """The GPUs that it takes to prefill prompts as fast as these finish them. It is a mean, so not whole."""
         requests_per_s = self.batch / (self.cycle_s * self.service.output_len)
         return requests_per_s * self.pool.gpu_s
-
-
-# The question that `serve` answers for one cluster.
-
-
-POOLS = ("shared", "separate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -264,6 +311,7 @@ class Deployment:
         batch: The sequences in flight over all GPUs. By default every batch that fits is considered.
         max_ttft_s: The longest acceptable time to the first token.
         max_tpot_s: The longest acceptable time per output token.
+        default_limits: Those of the two, as `ttft` and `tpot`, that the user did not choose.
         price_per_gpu_hour: In US dollars.
     """
 
@@ -276,6 +324,7 @@ class Deployment:
     batch: int | None = None
     max_ttft_s: float = math.inf
     max_tpot_s: float = math.inf
+    default_limits: tuple[str, ...] = ()
     price_per_gpu_hour: float | None = None
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Compiles a prefill or decode step, and reads the ledger of that pass."""
+"""Compiles prefill and decode steps, and reads their ledgers. JAX is imported only in the workers that compile."""
 
 import contextlib
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 from meshlens.roofline.hardware.chip import Gpu
 from meshlens.roofline.ledger import Collective, Kernel, Ledger
-from meshlens.roofline.serving.formulas import DISPATCH, ROUTER, as_served
+from meshlens.roofline.serving.formulas import DISPATCH, ROUTER, SHARED_EXPERT, as_served
 from meshlens.roofline.serving.passes import Pass, mean_keys
 from meshlens.roofline.workload.models.layers import Reach
 
@@ -16,7 +16,11 @@ from ..compiler.compiling import compile_in_worker, read_compiled, target_of
 from ..compiler.tasks import Task, run_tasks
 from ..hlo.devices import axes_of
 from ..train import scopes
-from .scopes import ROUTED_SCOPE, STATE_SCOPE
+
+# The named scopes that the steps write, by which their ledger finds the work in them.
+ROUTED_SCOPE = "routed experts"  # from the router to the sum of the experts' outputs
+SHARED_SCOPE = "shared expert"
+STATE_SCOPE = "state in place"  # linear attention's state, on its way out of its stack and back
 
 
 def pass_ledger(step: Pass, target: str | None) -> Ledger:
@@ -45,8 +49,8 @@ def described(ledger: Ledger, step: Pass) -> Ledger:
     return replace(
         ledger,
         mesh=step.layout.mesh,
-        kernels=tuple(_kernel(each, step, filled) for each in ledger.kernels if not _copies_state(each)),
-        collectives=tuple(_collective(each, step, filled) for each in ledger.collectives),
+        kernels=tuple(_kernel(kernel, step, filled) for kernel in ledger.kernels if not _copies_state(kernel)),
+        collectives=tuple(_collective(collective, step, filled) for collective in ledger.collectives),
         scheduled=False,
         replicated=(),  # what the layout replicates is its purpose
     )
@@ -73,6 +77,8 @@ def _kernel(kernel: Kernel, step: Pass, filled: float) -> Kernel:
     kernel = replace(kernel, phase="forward", part="layers")
     if step.decode and kernel.kind == "attention":  # the pricer reads its shape as that of a kernel with many queries
         return replace(kernel, shape=None)
+    if SHARED_SCOPE in kernel.scope and kernel.kind == "matmul":
+        return replace(kernel, name=f"{SHARED_EXPERT} {kernel.name}")
     if ROUTED_SCOPE not in kernel.scope:
         return kernel
     if kernel.kind != "matmul":
@@ -96,14 +102,6 @@ def _collective(collective: Collective, step: Pass, filled: float) -> Collective
     mean, room = _routed_tokens(step)
     of_slots = name == DISPATCH or collective.kind != "all-gather"  # the other gathers bring the tokens together again
     return replace(collective, bytes=collective.bytes * (filled if of_slots else mean / room))
-
-
-# The built-in prefill and decode steps, and the ledgers that their compiled programs give.
-#
-# Importing this does not import JAX: the steps are traced and compiled in workers.
-
-
-__all__ = ["compile_passes"]
 
 
 def compile_passes(

@@ -10,13 +10,15 @@ import pytest
 from flax import nnx
 from jax.sharding import Mesh
 
-from meshlens.roofline.serving.service import FORMATS, Service
+from meshlens.roofline.serving.service import Service
+from meshlens.roofline.workload.formats import FORMATS
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import Model
 from meshlens.sharding.model import Decoder
+from meshlens.sharding.model.quantize import DTYPES
 from meshlens.sharding.serve.steps.server import Server
-from meshlens.sharding.serve.steps.weights import DTYPES, decode, encode, from_cache, to_cache
+from meshlens.sharding.serve.steps.weights import decode, encode, from_cache, to_cache
 from meshlens.sharding.train.passes import Passes
 from meshlens.sharding.train.storage import Storage
 from meshlens.sharding.train.trainer import Trainer

@@ -1,5 +1,6 @@
 """Reads a table of measured serving points, and sets predictions beside them."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -8,7 +9,7 @@ from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.io import Row, read_table
 from meshlens.roofline.result import Result
-from meshlens.roofline.serving.engine import Platform
+from meshlens.roofline.serving.engine import ENGINES, GENERIC, Platform, load_engine
 from meshlens.roofline.serving.passes import KEYS
 from meshlens.roofline.serving.service import Service
 from meshlens.roofline.serving.steady import Deployment, Shared
@@ -18,12 +19,10 @@ from meshlens.roofline.workload.models.load import load_model
 from .frontier import find_frontier
 from .result import ServingReport
 
-# Reads a table of measured serving points, one a row.
-
-
 NEEDED = ("model", "gpu", "gpus", "prompt_len", "batch")
 MEASURED = ("tpot_s", "ttft_s")
-DECODE_ONLY, PREFILL_INCLUDED = "decode only", "prefill included"  # what a row's notes may say
+DECODE_ONLY, PREFILL_INCLUDED, STATIC = "decode only", "prefill included", "static"  # what a row's notes may say
+SPELLINGS = {"mxfp4": "fp4", "nvfp4": "fp4", "tensorrt-llm": "trtllm", "trt-llm": "trtllm"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,9 +47,19 @@ class Measurement:
 
     def predicted_tpot_s(self, state: Shared) -> Amount:
         """Returns the time per token of a steady state, as this row's source counts it."""
-        if DECODE_ONLY in self.notes:
-            return state.decode.seconds
-        return state.cycle_s if PREFILL_INCLUDED in self.notes else state.tpot_s
+        static = STATIC in re.split(r"\s*[;,]\s*|\s+batch", self.notes)
+        if PREFILL_INCLUDED in self.notes and DECODE_ONLY not in self.notes:
+            return state.static_cycle_s if static else state.cycle_s
+        return state.decode.seconds if static or DECODE_ONLY in self.notes else state.tpot_s
+
+    @property
+    def seconds(self) -> float:
+        """The measured time: per token or, for a prefill that was timed alone, to the first token."""
+        return self.tpot_s or self.ttft_s or 0.0
+
+    def predicted_s(self, state: Shared) -> Amount:
+        """Returns a steady state's prediction of `seconds`."""
+        return self.predicted_tpot_s(state) if self.tpot_s else state.static_prefill_s
 
 
 def is_serving_table(path: str | Path) -> bool:
@@ -92,12 +101,14 @@ def _measurement(row: Row) -> Measurement:
     if tpot_s and "output_len" not in cells and DECODE_ONLY not in notes:
         raise InputError(f"It has no output_len, so its prefills cannot be counted. Add it, or note {DECODE_ONLY!r}.")
     written = {key: cells[key].lower() for key in ("weight_dtype", "cache_dtype", "dense_dtype") if key in cells}
-    formats = {key: "fp4" if name in ("mxfp4", "nvfp4") else name for key, name in written.items()}
+    formats = {key: SPELLINGS.get(name, name) for key, name in written.items()}
+    engine = cells.get("engine", GENERIC).lower()
+    engine = SPELLINGS.get(engine, engine)
     output_len = row.count("output_len") if "output_len" in cells else 1
     gpus = row.count("gpus")
     deployment = Deployment(
         service=Service(load_model(cells["model"]), row.count("prompt_len"), output_len, **formats),
-        platform=Platform(load_cluster(cells["gpu"])),
+        platform=Platform(load_cluster(cells["gpu"]), engine=load_engine(engine if engine in ENGINES else GENERIC)),
         gpus=gpus,
         layouts=(_settings(row, gpus),),
         batch=row.count("batch"),
@@ -121,9 +132,6 @@ def _settings(row: Row, gpus: int) -> dict[str, int]:
     return {"tp": max(gpus // (settings.get("dp", 1) * settings.get("pp", 1)), 1)} | settings
 
 
-__all__ = ["Scored", "ServingValidation", "is_serving_table", "mean_error", "validate_serving"]
-
-
 @dataclass(frozen=True)
 class Scored:
     """A measured point with its prediction.
@@ -132,18 +140,29 @@ class Scored:
         measurement: The row.
         report: The point as `serve` reports it.
         tpot_s: The predicted seconds per token, counted as the row's source counts them.
+        prefill_s: The predicted seconds to prefill all the row's prompts at once.
     """
 
     measurement: Measurement
     report: ServingReport
     tpot_s: float
+    prefill_s: float
 
     @property
     def times_s(self) -> tuple[float, float]:
         """The predicted and the measured time: per token or, for a prefill that was timed alone, to the first token."""
-        if self.measurement.tpot_s:
-            return self.tpot_s, self.measurement.tpot_s
-        return self.report.ttft_s, self.measurement.ttft_s or 0.0
+        return self.tpot_s if self.measurement.tpot_s else self.prefill_s, self.measurement.seconds
+
+    @property
+    def range_s(self) -> tuple[float, float]:
+        """The likely range of `tpot_s`."""
+        return self.report.deployment.platform.likely_range_s(self.tpot_s)
+
+    @property
+    def in_range(self) -> bool | None:
+        """Whether the measured time per token lies in that range. None if there is no such measurement."""
+        low_s, high_s = self.range_s
+        return low_s <= self.measurement.tpot_s <= high_s if self.measurement.tpot_s else None
 
     @property
     def error(self) -> float:
@@ -167,25 +186,30 @@ class ServingValidation(Result):
     @property
     def decodes(self) -> list[Scored]:
         """The points with a measured time per token."""
-        return [each for each in self.points if each.measurement.tpot_s]
+        return [point for point in self.points if point.measurement.tpot_s]
 
     @property
     def prefills(self) -> list[Scored]:
         """The points at which only a prefill was timed."""
-        return [each for each in self.points if not each.measurement.tpot_s]
+        return [point for point in self.points if not point.measurement.tpot_s]
 
     @property
     def families(self) -> dict[str, list[Scored]]:
         """`decodes` by family."""
         found: dict[str, list[Scored]] = {}
-        for each in self.decodes:
-            found.setdefault(each.measurement.family, []).append(each)
+        for point in self.decodes:
+            found.setdefault(point.measurement.family, []).append(point)
         return found
 
 
 def mean_error(points: list[Scored]) -> float | None:
     """Returns the mean size of the points' errors, or None if there are no points."""
-    return fmean(abs(each.error) for each in points) if points else None
+    return fmean(abs(point.error) for point in points) if points else None
+
+
+def coverage(points: list[Scored]) -> float | None:
+    """Returns the share of the points' times per token that lie in their ranges, or None if there are no points."""
+    return fmean(bool(point.in_range) for point in points) if points else None
 
 
 def validate_serving(path: str | Path) -> ServingValidation:
@@ -197,4 +221,4 @@ def validate_serving(path: str | Path) -> ServingValidation:
 def _scored(measurement: Measurement) -> Scored:
     report = find_frontier(measurement.deployment).best
     state = measurement.deployment.state(report.layout, report.batch)
-    return Scored(measurement, report, float(measurement.predicted_tpot_s(state)))
+    return Scored(measurement, report, float(measurement.predicted_tpot_s(state)), float(state.static_prefill_s))

@@ -21,7 +21,7 @@ from meshlens.roofline.result import FORMAT, Json
 from meshlens.roofline.serving.engine import FITTED
 from meshlens.roofline.units import show_seconds
 
-from .measured import Scored, ServingValidation, mean_error
+from .measured import Scored, ServingValidation, coverage, mean_error
 from .sentences import chips_text, layout_of
 
 FEW = 30  # points that running text lists one by one
@@ -32,19 +32,22 @@ def rows(validation: ServingValidation) -> list[Json]:
     """Returns a row for each point that could be priced."""
     return [
         {
-            "id": each.measurement.id,
-            "family": each.measurement.family,
-            "layout": layout_of(each.report),
-            "predicted_tpot_s": each.tpot_s,
-            "measured_tpot_s": each.measurement.tpot_s,
-            "predicted_ttft_s": each.report.ttft_s,
-            "measured_ttft_s": each.measurement.ttft_s,
-            "error": each.error,
-            "predicted_memory_bytes": each.report.memory_bytes,
-            "fits": each.report.fits,
-            "bound": each.report.bound,
+            "id": point.measurement.id,
+            "family": point.measurement.family,
+            "layout": layout_of(point.report),
+            "predicted_tpot_s": point.tpot_s,
+            "tpot_low_s": point.range_s[0],
+            "tpot_high_s": point.range_s[1],
+            "in_range": point.in_range,
+            "measured_tpot_s": point.measurement.tpot_s,
+            "predicted_ttft_s": point.report.ttft_s if point.measurement.tpot_s else point.prefill_s,
+            "measured_ttft_s": point.measurement.ttft_s,
+            "error": point.error,
+            "predicted_memory_bytes": point.report.memory_bytes,
+            "fits": point.report.fits,
+            "bound": point.report.bound,
         }
-        for each in validation.points
+        for point in validation.points
     ]
 
 
@@ -57,6 +60,7 @@ def document(validation: ServingValidation) -> Json:
     summary = {
         "runs": len(validation.decodes),
         "mean_error": mean_error(validation.decodes),
+        "in_range": coverage(validation.decodes),
         "prefill_mean_error": mean_error(validation.prefills),
         "families": families,
     }
@@ -73,10 +77,12 @@ def view(validation: ServingValidation, full: bool) -> View:
         name: (percent(mean_error(points)), counted(len(points), "point")) for name, points in kinds.items() if points
     }
     answer = [f"{name} is off by {error} on average, over {points}." for name, (error, points) in errors.items()]
+    if validation.decodes:
+        answer.append(f"{percent(coverage(validation.decodes))} of the times per token lie in their likely range.")
     if validation.families.keys() & FITTED["held_out"].keys():
         answer.append(
-            "The constants were fitted to families of these names. With each left out of the fit in turn, "
-            f"time per output token was off by {percent(FITTED['error']['mean'])}."
+            "The constants were fitted to families of these names. With each source left out of the fit in turn, "
+            f"its time per output token was off by {percent(FITTED['error']['left_out'])}."
         )
     figure = [_scatter(validation)] if full else []
     return View(
@@ -92,13 +98,14 @@ def view(validation: ServingValidation, full: bool) -> View:
 
 def _families(validation: ServingValidation) -> Table:
     return Table(
-        columns=["Family", "Points", "Mean error", "Worst", "When left out of the fit"],
+        columns=["Family", "Points", "Mean error", "Worst", "In range", "When left out of the fit"],
         rows=[
             [
                 name,
                 number(len(points)),
                 number(mean_error(points), percent),
-                number(max((each.error for each in points), key=abs), signed_percent),
+                number(max((point.error for point in points), key=abs), signed_percent),
+                number(coverage(points), "{:.0%}".format),
                 number(FITTED["held_out"].get(name), percent),
             ]
             for name, points in validation.families.items()
@@ -111,31 +118,31 @@ def _points(points: list[Scored]) -> Table:
         columns=["Point", "Model", "On", "Layout", "Batch", "Time", "Predicted", "Measured", "Error"],
         rows=[
             [
-                each.measurement.id,
-                each.report.deployment.service.model.name,
-                chips_text(each.report.deployment),
-                layout_of(each.report),
-                number(each.report.batch),
-                "per token" if each.measurement.tpot_s else "prefill",
-                *(number(seconds, show_seconds) for seconds in each.times_s),
-                number(each.error, signed_percent),
+                point.measurement.id,
+                point.report.deployment.service.model.name,
+                chips_text(point.report.deployment),
+                layout_of(point.report),
+                number(point.report.batch),
+                "per token" if point.measurement.tpot_s else "prefill",
+                *(number(seconds, show_seconds) for seconds in point.times_s),
+                number(point.error, signed_percent),
             ]
-            for each in points
+            for point in points
         ],
         search_hint="Filter the points",
     )
 
 
 def _scatter(validation: ServingValidation) -> Curves:
-    def point(each: Scored) -> Point:
-        predicted_s, measured_s = each.times_s
-        return Point(measured_s / MS, predicted_s / MS, f"{each.measurement.id}\n{signed_percent(each.error)}")
+    def dot(point: Scored) -> Point:
+        predicted_s, measured_s = point.times_s
+        return Point(measured_s / MS, predicted_s / MS, f"{point.measurement.id}\n{signed_percent(point.error)}")
 
     groups = validation.families | ({"prefills": validation.prefills} if validation.prefills else {})
-    times_ms = [seconds / MS for each in validation.points for seconds in each.times_s]
+    times_ms = [seconds / MS for point in validation.points for seconds in point.times_s]
     equal = Series("", GREY, [Point(end, end) for end in (min(times_ms), max(times_ms))], "dashed")
     series = [
-        Series(name, color, list(map(point, points)), marker=marker)
+        Series(name, color, list(map(dot, points)), marker=marker)
         for (name, points), (color, marker) in zip(groups.items(), styles(), strict=False)
     ]
     return Curves(

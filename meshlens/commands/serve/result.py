@@ -1,6 +1,7 @@
 """What `serve` finds."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from meshlens.roofline.units import HOUR_S, Amount
 from meshlens.roofline.workload.layout import Layout
 
 Place = tuple[Any, ...]  # an index into a grid of layouts by batches
+Constraint = Literal["memory", "tpot", "ttft"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +24,11 @@ class ServingReport:
     """One layout at one batch.
 
     Attributes:
-        deployment: The question that it answers.
+        deployment: What is served where, and within which limits.
         layout: How the model is split over the GPUs that decode.
         batch: The sequences in flight, over all of them.
         max_batch: The largest batch that fits this layout.
-        ttft_s: The seconds to the first token, with no queue.
+        ttft_s: The seconds to the first token, with no wait for a place in the batch.
         tpot_s: The mean seconds between a sequence's tokens.
         decode_step_s: The seconds of a decode step that nothing interrupts.
         transfer_s: The seconds in which a prompt's cache reaches the decoding GPUs: 0 if they made it.
@@ -57,13 +59,12 @@ class ServingReport:
     def ledgers(self) -> dict[str, Ledger]:
         """What one GPU does in a `decode` step and, if it also does that, in a `prefill`."""
         passes = self.deployment.state(self.layout, self.batch).passes
-        return {each.name: self.compiled.get(each) or plain_ledger(each) for each in passes}
+        return {step.name: self.compiled.get(step) or plain_ledger(step) for step in passes}
 
     @property
     def tpot_range_s(self) -> tuple[float, float]:
-        """The range that held four measured times per token in five, with their family left out of the fit."""
-        factor = 1 + self.deployment.platform.error
-        return self.tpot_s / factor, self.tpot_s * factor
+        """The range that holds at least four measured times per token in five, with their source left out."""
+        return self.deployment.platform.likely_range_s(self.tpot_s)
 
     @property
     def cache_bytes_per_token(self) -> float:
@@ -90,6 +91,12 @@ class ServingReport:
     def overrun(self) -> float:
         """The larger of the two times, each over its limit."""
         return float(self.deployment.overrun(self.ttft_s, self.tpot_s))
+
+    @property
+    def missed_limits(self) -> list[str]:
+        """Those of `tpot` and `ttft` that are over their limits."""
+        over = {"tpot": self.tpot_s > self.deployment.max_tpot_s, "ttft": self.ttft_s > self.deployment.max_ttft_s}
+        return [name for name, missed in over.items() if missed]
 
     @property
     def meets_limits(self) -> bool:
@@ -127,28 +134,27 @@ class ServingReport:
 def reports_at(deployment: Deployment, state: Shared, places: Iterable[Place] = ((),)) -> list[ServingReport]:
     """Returns the reports at some places of a grid of steady states. By default `state` is a single one."""
     shape = np.broadcast_shapes(np.shape(state.layout.dp), np.shape(state.batch))
+    indices = [np.ravel_multi_index(place, shape) if place else 0 for place in places]
 
-    def report(place: Place) -> ServingReport:
-        def at(amount: Amount) -> Any:
-            return np.broadcast_to(amount, shape).item(*place)
+    def rows(**amounts: Amount) -> Iterator[dict[str, Any]]:
+        columns = (np.broadcast_to(amount, shape).flat[indices].tolist() for amount in amounts.values())
+        return (dict(zip(amounts, row, strict=True)) for row in zip(*columns, strict=True))
 
-        return ServingReport(
-            deployment=deployment,
-            layout=Layout(**{key: at(getattr(state.layout, key)) for key in KEYS}),
-            batch=at(state.batch),
-            max_batch=at(state.max_batch),
-            ttft_s=at(state.ttft_s),
-            tpot_s=at(state.tpot_s),
-            decode_step_s=at(state.decode.seconds),
-            transfer_s=at(state.transfer_s) if isinstance(state, Separate) else 0.0,
-            tokens_per_s_per_gpu=at(state.tokens_per_s_per_gpu),
-            prefill_gpus=at(state.prefill_gpus),
-            causes={cause: at(seconds) for cause, seconds in state.causes.items()},
-            memory={part: at(held) for part, held in state.memory.items()},
-            source=state.decode.price.ledger.source,
-        )
-
-    return [report(place) for place in places]
+    figures = rows(
+        batch=state.batch,
+        max_batch=state.max_batch,
+        ttft_s=state.ttft_s,
+        tpot_s=state.tpot_s,
+        decode_step_s=state.decode.seconds,
+        transfer_s=state.transfer_s if isinstance(state, Separate) else 0.0,
+        tokens_per_s_per_gpu=state.tokens_per_s_per_gpu,
+        prefill_gpus=state.prefill_gpus,
+    )
+    layouts, source = rows(**{key: getattr(state.layout, key) for key in KEYS}), state.decode.price.ledger.source
+    return [
+        ServingReport(deployment=deployment, layout=Layout(**axes), causes=causes, memory=memory, source=source, **own)
+        for axes, causes, memory, own in zip(layouts, rows(**state.causes), rows(**state.memory), figures, strict=True)
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,26 +162,43 @@ class Frontier:
     """The answer for one deployment.
 
     Attributes:
-        deployment: The question.
-        reports: Best first, the points that fit and meet the limits and that no other beats in both speed per user and
-            throughput. If there are none, the point that comes closest. With a pinned batch, each layout at that batch.
-        curve: The same points from the fastest per user to the slowest, with those past the limit on `tpot_s`.
+        deployment: What is served where, and within which limits.
+        reports: The recommended point, and then the points of the Pareto frontier that trade throughput for speed per
+            user. If nothing fits or meets the limits, only the closest point. With a pinned batch, each layout.
+        tied: By the formulas, the recommended point and then the layouts whose throughput ties with the highest.
+        curve: The Pareto frontier from the fastest per user to the slowest, with the points past the limits.
         searched: How many points were priced.
+        at_speed: For some speeds in tokens/s a user, the point that would be recommended at that limit.
+        constraint: What keeps the recommended batch from growing, if anything does.
+        limits_conflict: Whether some point meets a limit that the closest one misses, by missing the other.
+        options: The flags that name this deployment, as `meshlens serve` takes them.
         fitting_gpus: If nothing fits, a number of GPUs on which something does.
         failures: Why a point that was to be compiled was not.
     """
 
     deployment: Deployment
     reports: list[ServingReport]
+    tied: list[ServingReport]
     curve: list[ServingReport]
     searched: int
+    at_speed: dict[float, ServingReport] = field(default_factory=dict)
+    constraint: Constraint | None = None
+    limits_conflict: bool = False
+    options: tuple[tuple[str, str], ...] = ()
     fitting_gpus: int | None = None
     failures: tuple[str, ...] = ()
 
     @property
     def best(self) -> ServingReport:
-        """The point with the most tokens a GPU within the limits, or else the one that comes closest."""
+        """The simplest of the points that tie for the most tokens a GPU within the limits, or else the closest."""
         return self.reports[0]
+
+    @property
+    def past_limits(self) -> list[ServingReport]:
+        """The points of the curve that give more throughput than the best by missing a limit, the most last."""
+        least = self.best.tokens_per_s_per_gpu
+        slower = (report for report in self.curve if report.tpot_s > self.tied[0].tpot_s and report not in self.reports)
+        return [report for report in slower if not report.meets_limits and report.tokens_per_s_per_gpu > least]
 
     @property
     def status(self) -> Literal["ok", "misses_limits", "does_not_fit"]:
@@ -204,3 +227,10 @@ class Serving(Result):
     def report(self) -> ServingReport:
         """The best report of all."""
         return self.frontiers[0].best
+
+    @property
+    def common_speeds(self) -> list[float]:
+        """The speeds per user, within the limit, at which two frontiers or more can be compared."""
+        reached = Counter(speed for frontier in self.frontiers for speed in frontier.at_speed)
+        max_tpot_s = self.report.deployment.max_tpot_s
+        return sorted(speed for speed, count in reached.items() if count > 1 and 1 / speed <= max_tpot_s * (1 + 1e-9))

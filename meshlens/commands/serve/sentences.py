@@ -1,18 +1,18 @@
-"""What `serve` says about its result."""
+"""What `serve` says about its result. Each reason is read off the rule that made the choice."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from meshlens.render.words import counted, hardware_text, listed, whole
+from meshlens.roofline.search.recommendation import tie_margin
+from meshlens.roofline.serving.engine import GENERIC
 from meshlens.roofline.serving.passes import layout_text
-from meshlens.roofline.serving.service import FORMATS
 from meshlens.roofline.serving.steady import Deployment
 from meshlens.roofline.units import show_bytes, show_seconds
+from meshlens.roofline.workload.formats import FORMATS
 
 from .result import Frontier, Serving, ServingReport
-
-# Names and phrases that the parts of the serving view share.
-
 
 BOUNDS = {
     "weights": "weights",
@@ -22,6 +22,17 @@ BOUNDS = {
     "network_latency": "network latency",
     "overhead": "overheads",
 }
+WORTH_NAMING = 0.05  # of the time per token
+TIES_NAMED = 3
+SAME_SPEED = 0.95  # a point this near to a speed per user counts as being at it
+STEADY_STATE = (
+    "This is a steady state, not a request scheduler: all requests have the same lengths, the batch is always full, "
+    "and no request waits for a place in it."
+)
+IDEAL = (
+    "--ideal takes peak rates and no latency, and gives the bare decode step, which no prefill interrupts. On shared "
+    "GPUs, throughput and cost leave prefill out too."
+)
 
 
 def dollars(usd: float) -> str:
@@ -39,42 +50,40 @@ def chips_text(deployment: Deployment) -> str:
     return hardware_text(deployment.gpus, deployment.platform.cluster)
 
 
-def deployment_name(deployment: Deployment, among: Sequence[ServingReport]) -> str:
-    """Names a deployment by what tells it from those of the other reports."""
-    others = [each.deployment for each in among]
-    words = [f"{deployment.gpus:,} × {deployment.platform.cluster.name}"]
-    if len({each.service.weight_dtype for each in others}) > 1:
-        words.append(deployment.service.weight_dtype)
-    if len({each.pools for each in others}) > 1:
-        words.append(deployment.pools)
-    return ", ".join(words)
+def point_text(report: ServingReport) -> str:
+    """Names a point, as in `dp=4,tp=2 at a batch of 256`."""
+    return f"{layout_of(report)} at a batch of {report.batch:,}"
 
 
-WORTH_NAMING = 0.05  # of the time per token
-STEADY_STATE = (
-    "This is a steady state, not a request scheduler: all requests have the same lengths, the batch is always full, "
-    "and the time to first token has no queue in it."
-)
-IDEAL = (
-    "--ideal takes peak rates and no latency, and gives the bare decode step, which no prefill interrupts. On shared "
-    "GPUs, throughput and cost leave prefill out too."
-)
+def deployment_name(deployment: Deployment, serving: Serving) -> str:
+    """Names a deployment by what tells it from the others of the result."""
+
+    def traits(other: Deployment) -> tuple[str, ...]:
+        return other.service.weight_dtype, other.pools, other.platform.engine.name
+
+    columns = zip(*(traits(frontier.deployment) for frontier in serving.frontiers), strict=True)
+    differing = [own for own, column in zip(traits(deployment), columns, strict=True) if len(set(column)) > 1]
+    return ", ".join([f"{deployment.gpus:,} × {deployment.platform.cluster.name}", *differing])
 
 
 def service_text(serving: Serving) -> str:
     """Says what is served, in the words that hold for every frontier."""
     deployments = [frontier.deployment for frontier in serving.frontiers]
-    service, pools = deployments[0].service, {each.pools for each in deployments}
-    weights = " or ".join(dict.fromkeys(each.service.weight_dtype for each in deployments))
+    service, pools = deployments[0].service, {deployment.pools for deployment in deployments}
+    weights = " or ".join(dict.fromkeys(deployment.service.weight_dtype for deployment in deployments))
+    engines = " or ".join(dict.fromkeys(deployment.platform.engine.name for deployment in deployments))
     dense = service.weight_dtype_of(routed=False)
     if weights == service.weight_dtype != dense:
         weights = f"{weights} experts, other {dense}"
-    arranged = {"shared": "; prefill and decode on shared GPUs", "separate": "; prefill on a pool of its own"}
-    return (
-        f"{service.prompt_len:,} tokens in and {service.output_len:,} out; {weights} weights; "
-        f"{service.cache_dtype} cache of {show_bytes(serving.report.cache_bytes_per_token)} a token"
-        f"{arranged[pools.pop()].replace('GPU', _chip(deployments[0])) if len(pools) == 1 else ''}"
-    )
+    arranged = {"shared": f"prefill and decode on shared {_chip(deployments[0])}s", "separate": "a prefill pool"}
+    parts = [
+        f"{service.prompt_len:,} tokens in and {service.output_len:,} out",
+        f"{weights} weights",
+        f"{service.cache_dtype} cache of {show_bytes(serving.report.cache_bytes_per_token)} a token",
+        arranged[pools.pop()] if len(pools) == 1 else "",
+        "" if engines == GENERIC else f"{engines} engine",
+    ]
+    return "; ".join(filter(None, parts))
 
 
 def answer(serving: Serving) -> list[str]:
@@ -83,39 +92,60 @@ def answer(serving: Serving) -> list[str]:
     best = frontier.best
     if not best.fits:
         return list(_does_not_fit(frontier))
-    lines = [_verdict(frontier), _times(best), _causes(best), _memory(best), _cost(best), *_pool(best)]
+    lines = [_verdict(frontier), *_why(frontier), *_constraint(frontier), *figures(best)]
     if other := serving.other_pools:
         lines.append(_other_pools(best, other))
-    deployment = frontier.deployment
-    if math.isinf(deployment.max_tpot_s) and not deployment.batch and len(frontier.reports) > 1:
-        fastest = frontier.reports[-1]
-        lines.append(
-            f"A user can get up to {whole(fastest.tokens_per_s_per_user)} tokens/s, at "
-            f"{whole(fastest.tokens_per_s_per_gpu)} a {_chip(deployment)}. Choose a point between with --max_tpot."
-        )
-    return lines
+    return [*lines, *_other_speeds(frontier)]
+
+
+def figures(report: ServingReport) -> list[str]:
+    """Returns a point's times, their causes, its memory and its cost."""
+    return [_times(report), _causes(report), _memory(report), _cost(report), *_pool(report)]
 
 
 def comparison(serving: Serving) -> list[str]:
     """Returns the verdict on several frontiers, and then how each of the others stands beside the best."""
-    leaders = [frontier.best for frontier in serving.frontiers]
-    best, (first, *others) = serving.report, serving.frontiers
+    first, *others = serving.frontiers
 
     def named(frontier: Frontier, text: str) -> str:
-        return f"{deployment_name(frontier.deployment, leaders)}: {text}"
+        return f"{deployment_name(frontier.deployment, serving)}: {text}"
 
-    def beside(frontier: Frontier) -> str:
-        if frontier.status != "ok":
-            return " ".join(_does_not_fit(frontier)) if frontier.status == "does_not_fit" else _verdict(frontier)
-        report = frontier.best
-        ratio = report.tokens_per_s_per_gpu / best.tokens_per_s_per_gpu
-        text = f"{ratio:.2g} times the tokens a {_chip(frontier.deployment)}"
-        if report.usd_per_million_tokens and best.usd_per_million_tokens:
-            text += f", at {report.usd_per_million_tokens / best.usd_per_million_tokens:.2f} times the cost"
-        return f"{text}."
+    def unable(frontier: Frontier) -> str:
+        return " ".join(_does_not_fit(frontier)) if frontier.status == "does_not_fit" else _verdict(frontier)
 
-    lead = [named(first, _verdict(first)), _cost(best)] if first.status == "ok" else [named(first, beside(first))]
-    return [*lead, *(named(each, beside(each)) for each in others)]
+    if first.status != "ok":
+        return [named(frontier, unable(frontier)) for frontier in serving.frontiers]
+    lines = [named(first, _verdict(first)), *_why(first), _cost(first.best)]
+    return lines + [
+        named(other, _beside(other, serving) if other.status == "ok" else unable(other)) for other in others
+    ]
+
+
+def _beside(other: Frontier, serving: Serving) -> str:
+    """Two recommended points can differ in speed per user, so the ratio is taken where both are held to one speed."""
+    first = serving.frontiers[0]
+    deployment = first.deployment
+    if deployment.batch:
+        speeds = f"{whole(other.best.tokens_per_s_per_user)} tokens/s a user against"
+        return f"{_ratios(other.best, first.best)}, with {speeds} {whole(first.best.tokens_per_s_per_user)}."
+    reached = [speed for speed in serving.common_speeds if speed in first.at_speed and speed in other.at_speed]
+    needed = SAME_SPEED * max(first.best.tokens_per_s_per_user, other.best.tokens_per_s_per_user)
+    speed = next((speed for speed in reached if speed >= needed), max(reached, default=None))
+    loosely = f"{_ratios(other.best, first.best)} {'within the same limits' if _limits(deployment) else 'at any speed'}"
+    if speed is None:
+        return f"{loosely}, with {whole(other.best.tokens_per_s_per_user)} tokens/s a user."
+    same = f"at the same {whole(speed)} tokens/s a user, {_ratios(other.at_speed[speed], first.at_speed[speed])}."
+    unchanged = (other.at_speed[speed], first.at_speed[speed]) == (other.tied[0], first.tied[0])
+    return same if unchanged else f"{same} It gives {loosely}."
+
+
+def _ratios(report: ServingReport, best: ServingReport) -> str:
+    text = (
+        f"{report.tokens_per_s_per_gpu / best.tokens_per_s_per_gpu:.2f} times the tokens a {_chip(report.deployment)}"
+    )
+    if report.usd_per_million_tokens and best.usd_per_million_tokens:
+        text += f" at {report.usd_per_million_tokens / best.usd_per_million_tokens:.2f} times the cost"
+    return text
 
 
 def notes(serving: Serving) -> list[str]:
@@ -124,52 +154,124 @@ def notes(serving: Serving) -> list[str]:
     service, lines = deployment.service, [STEADY_STATE]
     if deployment.platform.ideal:
         lines.append(IDEAL)
-    widths = {FORMATS[each.deployment.service.weight_dtype].bits for each in serving.frontiers}
+    widths = {FORMATS[frontier.deployment.service.weight_dtype].bits for frontier in serving.frontiers}
     if (released := service.model.released_dtype) and widths == {16}:
         lines.append(f"These weights are in 16 bits. For the released checkpoint's, give --weight_dtype={released}.")
     if 0 < service.model.positions < service.total_len:
         lines.append(f"{service.model.name} has learned only {service.model.positions:,} positions: too few for this.")
     for frontier in serving.frontiers:
         lines += [f"A step did not compile, so its points keep their formulas: {why}" for why in frontier.failures]
-        lines += () if deployment.platform.ideal else _thin_evidence(frontier.best)
+        lines += _evidence(frontier.best) if frontier.best.fits and not deployment.platform.ideal else ()
     if len({report.source for report in serving.reports}) > 1:
         lines.append("The order is that of the formulas, which only some of the points have been compiled to confirm.")
     return list(dict.fromkeys(lines))
 
 
-def _thin_evidence(report: ServingReport) -> Iterator[str]:
-    gpu = report.deployment.platform.cluster.gpu
+def _evidence(report: ServingReport) -> Iterator[str]:
+    """Says which measurements the range rests on."""
+    platform, service = report.deployment.platform, report.deployment.service
+    gpu, engine = platform.cluster.gpu, platform.engine.name
+    own = "To check it on your server, give its times to `meshlens validate --runs=FILE`."
+    if platform.is_measured:
+        yield f"The range is that of published {engine} points on chips of this kind. {own}"
+    elif engine == GENERIC and gpu.architecture != "tpu":
+        yield f"The range is for any engine. With --engine, the time and its range are that engine's. {own}"
+    else:
+        yield f"The range is wide, since few or no published points have this software on the {gpu.name}. {own}"
     if not gpu.measured:
-        yield f"No measurement stands behind the efficiencies of the {gpu.name}, so its range is wider."
-    if gpu.architecture == "tpu" and report.deployment.service.model.experts:
-        yield "The one mixture that has been measured on TPUs took 1.4 to 2 times as long as predicted."
-    if gpu.architecture == "cdna" and FORMATS[report.deployment.service.weight_dtype].bits == 16:
+        yield f"No measurement stands behind the efficiencies of the {gpu.name}."
+    if gpu.architecture == "cdna" and FORMATS[service.weight_dtype].bits == 16:
         yield "All measured points on AMD's GPUs are in fp8. At small batches, 16 bits may be faster than predicted."
     if report.layout.pp > 1:
-        yield "No measured point has a pipeline. Its stages are taken to be evenly busy, even while prompts pass."
+        yield "No measured point has a pipeline."
 
 
 def _chip(deployment: Deployment) -> str:
     return deployment.platform.cluster.words.chip
 
 
-def _limits(deployment: Deployment) -> str:
-    limits = {"to the first token": deployment.max_ttft_s, "a token": deployment.max_tpot_s}
-    given = [f"{show_seconds(seconds)} {what}" for what, seconds in limits.items() if math.isfinite(seconds)]
-    return listed(given) if given else ""
+def _limits(deployment: Deployment, only: Sequence[str] = ("tpot", "ttft")) -> str:
+    limits = {"tpot": (deployment.max_tpot_s, "a token"), "ttft": (deployment.max_ttft_s, "to the first token")}
+    named = [f"{show_seconds(seconds)} {what}" for seconds, what in map(limits.__getitem__, only) if seconds < math.inf]
+    return listed(named) if named else ""
 
 
 def _verdict(frontier: Frontier) -> str:
-    best, limits = frontier.best, _limits(frontier.deployment)
-    point = f"{layout_of(best)} at a batch of {best.batch:,}"
+    best, deployment = frontier.best, frontier.deployment
     if not best.meets_limits:
-        times = f"{show_seconds(best.ttft_s)} to the first token and {show_seconds(best.tpot_s)} a token"
-        return f"Nothing meets {limits}. The closest is {point}, with {times}."
-    rates = f"{whole(best.tokens_per_s_per_gpu)} tokens/s a {_chip(frontier.deployment)}"
-    opening = f"Within {limits}, " if limits else ""
-    others = [each.tokens_per_s_per_gpu for each in frontier.reports[1:] if each.fits and each.meets_limits]
-    most = "the most, " if others and max(others) <= best.tokens_per_s_per_gpu else ""
-    return f"{opening}{point} gives {most}{rates}, and {whole(best.tokens_per_s_per_user)} a user."
+        return _misses_limits(frontier)
+    opening = f"Within {limits}, " if (limits := _limits(deployment)) else ""
+    rates = f"{whole(best.tokens_per_s_per_gpu)} tokens/s a {_chip(deployment)}"
+    return f"{opening}{point_text(best)} gives {rates}, and {whole(best.tokens_per_s_per_user)} a user."
+
+
+def _misses_limits(frontier: Frontier) -> str:
+    """Names the limit that the closest point keeps only if a point that broke it could meet the other."""
+    best, deployment = frontier.best, frontier.deployment
+    missed = best.missed_limits
+    kept = _limits(deployment, [name for name in ("tpot", "ttft") if name not in missed])
+    default = "the default of " if set(missed) <= set(deployment.default_limits) else ""
+    times = f"{show_seconds(best.ttft_s)} to the first token and {show_seconds(best.tpot_s)} a token"
+    both = f" with {kept}" if kept and frontier.limits_conflict else ""
+    return (
+        f"Nothing meets {default}{_limits(deployment, missed)}{both}. The closest is {point_text(best)}, with {times}."
+    )
+
+
+def _why(frontier: Frontier) -> Iterator[str]:
+    """States the rule that chose the point: the most throughput, or the simplest of the ties for it."""
+    (best, *ties), deployment = frontier.tied, frontier.deployment
+    if frontier.status != "ok" or (deployment.batch and len(frontier.reports) == 1):
+        return
+    opening = "It" if frontier.best.source == "formula" else "By the formulas, it"
+    ahead = [tie for tie in ties if tie.tokens_per_s_per_gpu > best.tokens_per_s_per_gpu * (1 + 1e-9)]
+    if not ahead:
+        named = f" Too close to call: {'; '.join(map(layout_of, ties[:TIES_NAMED]))}." if ties else ""
+        yield f"{opening} gives the most throughput{' within the limits' if _limits(deployment) else ''}.{named}"
+        return
+    gains = [f"{point_text(tie)} gives {_gain(tie, best)} more" for tie in ahead[:TIES_NAMED]]
+    rule = "is the simplest of the ties" if any(tie.layout != best.layout for tie in ahead) else "ties for the most"
+    margin = tie_margin(deployment.platform.ideal)
+    yield f"{opening} {rule}: {'; '.join(gains)}. Gaps under {margin:.1%} are too close to call."
+    if own := next((tie for tie in ahead if tie.layout == best.layout), None):
+        yield f"Its smaller batch answers a request in {_latency(best)}, against {_latency(own)} at {own.batch:,}."
+
+
+def _gain(report: ServingReport, best: ServingReport) -> str:
+    gain = report.tokens_per_s_per_gpu / best.tokens_per_s_per_gpu - 1
+    return f"{gain:.1%}" if gain >= 0.001 else "under 0.1%"
+
+
+def _latency(report: ServingReport) -> str:
+    return show_seconds(report.ttft_s + report.tpot_s * report.deployment.service.output_len)
+
+
+def _constraint(frontier: Frontier) -> Iterator[str]:
+    if frontier.status != "ok" or not (constraint := frontier.constraint) or frontier.best.source != "formula":
+        return
+    outcome = (
+        "not fit in memory" if constraint == "memory" else f"take over {_limits(frontier.deployment, [constraint])}"
+    )
+    larger = "One more sequence in each microbatch" if frontier.best.layout.pp > 1 else "A larger batch"
+    yield f"{larger} would {outcome}."
+
+
+def _other_speeds(frontier: Frontier) -> Iterator[str]:
+    """Names the two ends of the frontier, and the options that lead there."""
+    deployment = frontier.deployment
+    if deployment.batch:
+        return
+
+    def rates(report: ServingReport) -> str:
+        throughput = f"{whole(report.tokens_per_s_per_gpu)} a {_chip(deployment)}"
+        return f"{whole(report.tokens_per_s_per_user)} tokens/s a user and {throughput}"
+
+    if frontier.reports[1:]:
+        yield f"A lower --max_tpot trades throughput for speed, up to {rates(frontier.reports[-1])}."
+    if frontier.past_limits:
+        most = frontier.past_limits[-1]
+        flags = " ".join(f"--max_{name}=none" for name in most.missed_limits)
+        yield f"Past the limits ({flags}), the frontier ends at {rates(most)}."
 
 
 def _times(report: ServingReport) -> str:
@@ -182,17 +284,23 @@ def _times(report: ServingReport) -> str:
 
 
 def _causes(report: ServingReport) -> str:
+    """The named shares and the rest add up to 100%."""
     shares = sorted(((seconds / report.tpot_s, cause) for cause, seconds in report.causes.items()), reverse=True)
-    named = [f"{BOUNDS[cause]} {share:.0%}" for share, cause in shares if share >= WORTH_NAMING]
-    return f"A token's time goes to {listed(named)}."
+    named = {BOUNDS[cause]: share for share, cause in shares if share >= WORTH_NAMING}
+    named["the rest"] = max(1 - sum(named.values()), 0)
+    percents = {name: int(100 * share) for name, share in named.items()}
+    for name in sorted(named, key=lambda name: percents[name] - 100 * named[name])[: 100 - sum(percents.values())]:
+        percents[name] += 1
+    return f"A token's time goes to {listed([f'{name} {percent}%' for name, percent in percents.items() if percent])}."
 
 
 def _held(report: ServingReport) -> str:
-    memory, deployment = report.memory, report.deployment
+    memory, platform = report.memory, report.deployment.platform
+    headroom = f", with {100 * platform.memory_margin:.3g}% kept free" if platform.memory_margin else ""
     return (
         f"{show_bytes(memory['weights'])} of weights, {show_bytes(memory['cache'])} of cache and "
-        f"{show_bytes(memory['workspace'])} to work in, where a {_chip(deployment)} has "
-        f"{show_bytes(deployment.platform.capacity_bytes)}"
+        f"{show_bytes(memory['workspace'])} of workspace, where a {_chip(report.deployment)} has "
+        f"{show_bytes(platform.budget_bytes)}{headroom}"
     )
 
 
@@ -243,6 +351,8 @@ def _does_not_fit(frontier: Frontier) -> Iterator[str]:
     yield f"{what}. The closest is {layout_of(best)}, which needs {_held(best)}."
     if best.max_batch:
         yield f"The largest batch that fits that layout is {best.max_batch:,}."
+    if best.memory_bytes <= replace(deployment.platform, memory_margin=0).budget_bytes:
+        yield "It fits only with less headroom than engines keep: lower --memory_margin."
     if frontier.fitting_gpus:
         yield f"It fits on {frontier.fitting_gpus:,} {_chip(deployment)}s."
     largest = "weight" if best.memory["weights"] > best.memory["cache"] else "cache"

@@ -1,6 +1,9 @@
 """The view, JSON and CSV of a `Serving`."""
 
+import shlex
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from typing import NamedTuple
 
 from meshlens.render.blocks import (
     GREY,
@@ -9,15 +12,18 @@ from meshlens.render.blocks import (
     Answer,
     Bars,
     Block,
+    Cell,
     Chart,
     Column,
     Curves,
+    Detail,
     Fill,
     Heading,
     Point,
     Series,
     Stat,
     Table,
+    Text,
     View,
     linear_axis,
     number,
@@ -26,7 +32,7 @@ from meshlens.render.blocks import (
 )
 from meshlens.render.report import model_document
 from meshlens.render.results import describe
-from meshlens.render.words import SOURCES, model_text, spaced, time_unit, whole
+from meshlens.render.words import SOURCES, model_text, percent, spaced, time_unit, whole
 from meshlens.roofline.ledger import Ledger
 from meshlens.roofline.result import FORMAT, Json
 from meshlens.roofline.serving.passes import KEYS
@@ -35,68 +41,239 @@ from meshlens.roofline.workload.layout import Layout
 
 from . import sentences
 from .result import Frontier, Serving, ServingReport
-from .sentences import BOUNDS, chips_text, deployment_name, dollars, layout_of, notes
+from .sentences import BOUNDS, chips_text, deployment_name, dollars, layout_of, notes, point_text
 
-# The charts of a serving result: its frontiers, where each token's time goes, and what each GPU holds.
-
-
+ROWS_SHOWN, PAST_LIMITS_SHOWN, SPEEDS_SHOWN = 10, 3, 6  # in running text
 COLORS = dict(zip(BOUNDS, (*PARTS[:4], VERMILION, GREY), strict=True))
+FIGURES = (
+    *("batch", "max_batch", "replicas", "ttft_s", "tpot_s", "decode_step_s", "tokens_per_s_per_user"),
+    *("tokens_per_s_per_gpu", "gpu_hours_per_million_tokens", "usd_per_million_tokens", "prefill_gpus", "transfer_s"),
+    *("memory_bytes", "cache_bytes_per_token", "fits", "meets_limits", "bound", "source"),
+)
+ON_CURVE = ("batch", "ttft_s", "tpot_s", "tokens_per_s_per_gpu", "bound", "meets_limits")
 
 
-def charts(serving: Serving, sample: list[ServingReport]) -> list[Chart]:
-    """Returns the frontier's chart, and bars for the reports of `sample`."""
-    compared = len(serving.frontiers) > 1
-    labels = [
-        deployment_name(each.deployment, sample) if compared else f"{spaced(layout_of(each))}, batch {each.batch:,}"
-        for each in sample
-    ]
-    bars: list[Chart] = [_time_bars(sample, labels), _memory_bars(sample, labels)]
-    return [_frontier_chart(serving), *bars] if any(frontier.curve for frontier in serving.frontiers) else bars
+class _Listed(NamedTuple):
+    """One row of the table of points."""
+
+    frontier: Frontier
+    report: ServingReport
+    verdict: str
 
 
-def _frontier_chart(serving: Serving) -> Curves:
-    """One frontier is coloured by what bounds each point, and several by whose they are."""
-    leaders = [frontier.best for frontier in serving.frontiers]
-    reports = [each for frontier in serving.frontiers for each in frontier.curve]
-
-    def points(some: list[ServingReport]) -> list[Point]:
-        return [_point(each, best=each == serving.report) for each in some]
-
-    if len(leaders) > 1:
-        series = [
-            Series(deployment_name(frontier.deployment, leaders), color, points(frontier.curve), "solid", marker)
-            for frontier, (color, marker) in zip(serving.frontiers, styles(), strict=False)
-        ]
+def view(serving: Serving, full: bool) -> View:
+    """Describes the result. Running text has a sample of one frontier, or the best point of each of several."""
+    best, compared = serving.report, len(serving.frontiers) > 1
+    if full:
+        listed = [row for frontier in serving.frontiers for row in _listed(frontier)]
+        listed.sort(key=lambda row: row.report is not row.frontier.best)
     else:
-        series = [Series("", GREY, [Point(each.x, each.y) for each in points(reports)], "solid")]
+        listed = [_listed(frontier)[0] for frontier in serving.frontiers] if compared else _sample(serving.frontiers[0])
+    charts = _charts(serving, listed) if full else []
+    verdict = Answer(tone="good" if serving.frontiers[0].status == "ok" else "bad")
+    tables = [_table(serving, listed, full), *_same_speeds(serving, full)]
+    blocks: list[Block] = [Heading(), *tables, *charts, verdict, remarks(notes(serving))]
+    where = "" if compared else f" on {chips_text(best.deployment)}"
+    return View(
+        command="serve",
+        title=f"Serving {model_text(best.deployment.service.model)}{where}",
+        subtitle=sentences.service_text(serving),
+        answer=_answer(serving),
+        stats=_stats(best),
+        blocks=blocks,
+        figure=charts,
+        details=(_detail(serving, row) for row in listed),
+    )
+
+
+def _answer(serving: Serving) -> list[str]:
+    return sentences.comparison(serving) if len(serving.frontiers) > 1 else sentences.answer(serving)
+
+
+def _listed(frontier: Frontier) -> list[_Listed]:
+    """The recommended point, its ties, the faster points and those past the limits. Each is listed once."""
+    best, ok = frontier.best, frontier.status == "ok"
+    rows = [_Listed(frontier, best, "recommended" if ok else "closest")]
+    ties = {point_text(report) for report in frontier.tied[1:]} if ok else set()
+    reports = {point_text(report): report for report in (*frontier.tied[1:], *frontier.reports, *frontier.past_limits)}
+    for name, report in reports.items():
+        if report is not best:
+            usable = "tie" if name in ties else ""
+            rows.append(_Listed(frontier, report, usable if report.meets_limits else "too slow"))
+    return rows
+
+
+def _sample(frontier: Frontier) -> list[_Listed]:
+    """The recommended point, a few ties, an even sample of the others, and all that were compiled."""
+    best, *others = _listed(frontier)
+
+    def some(verdict: str, most: int) -> list[_Listed]:
+        rows = [row for row in others if row.verdict == verdict]
+        even = {round(place * (len(rows) - 1) / (most - 1)) for place in range(most)}
+        kept = range(most) if verdict == "tie" else even
+        return [row for place, row in enumerate(rows) if place in kept or row.report.source != "formula"]
+
+    ties, slow = some("tie", sentences.TIES_NAMED), some("too slow", PAST_LIMITS_SHOWN)
+    return [best, *ties, *some("", ROWS_SHOWN - len(ties)), *slow]
+
+
+def _table(serving: Serving, listed: Sequence[_Listed], full: bool) -> Table:
+    reports, compared = [row.report for row in listed], len(serving.frontiers) > 1
+    chip = _chip(serving)
+
+    def figure(name: str, show: Callable[[float], str] = whole) -> Callable[[ServingReport], Cell]:
+        return lambda report: number(getattr(report, name), show)
+
+    cells: dict[Column, Callable[[ServingReport], Cell]] = {}
+    if compared:
+        cells[Column("On")] = lambda report: deployment_name(report.deployment, serving)
+    cells |= {
+        Column("Layout"): layout_of,
+        Column("Batch"): figure("batch", "{:,}".format),
+        Column("Largest batch", extra=True): figure("max_batch", "{:,}".format),
+        Column("TTFT"): figure("ttft_s", show_seconds),
+        Column("TPOT", pinned=True): figure("tpot_s", show_seconds),
+        Column("Tokens/s/user", "Tok/s/user", extra=compared): figure("tokens_per_s_per_user"),
+        Column(f"Tokens/s/{chip}", f"Tok/s/{chip}"): figure("tokens_per_s_per_gpu"),
+    }
+    if reports[0].usd_per_million_tokens:
+        cells[Column("$/M tokens", "$/M")] = figure("usd_per_million_tokens", dollars)
+    if any(report.deployment.pools == "separate" for report in reports):
+        cells[Column(f"Prefill {chip}s", "+Prefill", extra=compared)] = figure("prefill_gpus")
+    cells |= {
+        Column("Memory", extra=compared): figure("memory_bytes", show_bytes),
+        Column("Bound by"): lambda report: BOUNDS[report.bound] if report.fits else "does not fit",
+        Column("Overheads", extra=True): lambda report: number(report.causes["overhead"] / report.tpot_s, percent),
+    }
+    if any(report.source != "formula" for report in reports):
+        cells[Column("Source")] = lambda report: SOURCES[report.source]
+    return Table(
+        title="Points" if full else "",
+        caption="TTFT is the time to first token, and TPOT the time per output token. Choose a row for its command.",
+        columns=[*cells, Column("Verdict", "", extra=compared)],
+        rows=[[*(cell(row.report) for cell in cells.values()), row.verdict] for row in listed],
+        tones={at: "bad" for at, report in enumerate(reports) if not (report.fits and report.meets_limits)}
+        | ({0: "good"} if serving.frontiers[0].status == "ok" else {}),
+        facts=[_layout(report.layout) | _setting(report) | {"speed": whole(1 / report.tpot_s)} for report in reports],
+        search_hint="Filter, as in: tokens/s/user>=30 pp=1",
+        facets=["On", "Bound by", "Verdict"] if compared else ["Bound by", "Verdict"],
+        linked=True,
+    )
+
+
+def _chip(serving: Serving) -> str:
+    words = {frontier.deployment.platform.cluster.words.chip for frontier in serving.frontiers}
+    return "GPU" if words == {"GPU"} else "chip"
+
+
+def _same_speeds(serving: Serving, full: bool) -> list[Table]:
+    """Compares the frontiers where each is held to the same speed per user: by cost if there are prices."""
+    speeds = serving.common_speeds[: None if full else SPEEDS_SHOWN]
+    priced = bool(serving.report.usd_per_million_tokens)
+
+    def cell(report: ServingReport | None) -> Cell:
+        if priced:
+            return number(report.usd_per_million_tokens if report else None, dollars)
+        return number(report.tokens_per_s_per_gpu if report else None, whole)
+
+    quantity = "Dollars a million tokens" if priced else f"Tokens/s a {_chip(serving)}"
+    table = Table(
+        title=f"{quantity} at the same speed per user",
+        caption="Each figure is the point that would be recommended with that speed as the limit.",
+        columns=["On", *(f"{whole(speed)} tok/s" for speed in speeds)],
+        rows=[
+            [deployment_name(frontier.deployment, serving), *(cell(frontier.at_speed.get(speed)) for speed in speeds)]
+            for frontier in serving.frontiers
+        ],
+    )
+    return [table] if speeds else []
+
+
+def _stats(report: ServingReport) -> list[Stat]:
+    chip = report.deployment.platform.cluster.words.chip
+    cost = report.usd_per_million_tokens
+    return [
+        Stat("First token", show_seconds(report.ttft_s), "with no queue"),
+        Stat("Per token", show_seconds(report.tpot_s), f"{whole(report.tokens_per_s_per_user)} tokens/s a user"),
+        Stat(f"Tokens/s a {chip}", whole(report.tokens_per_s_per_gpu), f"at a batch of {report.batch:,}"),
+        Stat("A million tokens", dollars(cost) if cost else f"{report.gpu_hours_per_million_tokens:.3g} {chip}-hours"),
+    ]
+
+
+def _where(serving: Serving, report: ServingReport) -> str:
+    return f"{deployment_name(report.deployment, serving)}: " if len(serving.frontiers) > 1 else ""
+
+
+def _detail(serving: Serving, row: _Listed) -> Detail:
+    report = row.report
+    options = dict(row.frontier.options) | {"layout": layout_of(report), "batch": str(report.batch)}
+    if report.source != "formula":
+        options["compiler"] = report.source
+    command = shlex.join(["meshlens", "serve", *(f"--{name}={text}" for name, text in options.items())])
+    blocks = [Text(title="Command", lines=[command], tone="code"), Text(lines=sentences.figures(report))]
+    return Detail(name=_where(serving, report) + point_text(report), stats=_stats(report), blocks=blocks)
+
+
+def _charts(serving: Serving, listed: Sequence[_Listed]) -> list[Chart]:
+    reports = [row.report for row in listed]
+    labels = [f"{_where(serving, report)}{spaced(layout_of(report))}, batch {report.batch:,}" for report in reports]
+    bars: list[Chart] = [_time_bars(reports, labels), _memory_bars(reports, labels)]
+    return [_frontier_chart(serving, listed), *bars] if any(report.fits for report in reports) else bars
+
+
+def _frontier_chart(serving: Serving, listed: Sequence[_Listed]) -> Curves:
+    """One frontier is coloured by what bounds each point, and several by whose they are."""
+    rows = sorted(
+        ((at, row) for at, row in enumerate(listed) if row.report.fits), key=lambda item: item[1].report.tpot_s
+    )
+
+    def line(frontier: Frontier, color: str) -> Series:
+        curve = [Point(report.tokens_per_s_per_user, report.tokens_per_s_per_gpu) for report in frontier.curve]
+        return Series("", color, curve, "solid")
+
+    series = []
+    if len(serving.frontiers) > 1:
+        for frontier, (color, marker) in zip(serving.frontiers, styles(), strict=False):
+            own = [_point(row, at) for at, row in rows if row.frontier is frontier]
+            series += [
+                line(frontier, color),
+                Series(deployment_name(frontier.deployment, serving), color, own, None, marker),
+            ]
+    else:
+        series.append(line(serving.frontiers[0], GREY))
         for (bound, name), (_, marker) in zip(BOUNDS.items(), styles(), strict=False):
-            if bounded := [each for each in reports if each.bound == bound]:
-                series.append(Series(name, COLORS[bound], points(bounded), marker=marker))
-    chip = serving.report.deployment.platform.cluster.words.chip
+            if bounded := [_point(row, at) for at, row in rows if row.report.bound == bound]:
+                series.append(Series(name, COLORS[bound], bounded, marker=marker))
+    chip = _chip(serving)
     return Curves(
         title=f"Speed per user against throughput per {chip}",
-        caption="No layout and batch that was tried beats one of these in both. Hollow ones miss a limit.",
+        caption="The line is the Pareto frontier of the layouts and batches tried. Hollow points miss a limit.",
         wide=True,
-        x=linear_axis("Tokens a second for each user", (each.tokens_per_s_per_user for each in reports)),
-        y=linear_axis(f"Tokens a second for each {chip}", (each.tokens_per_s_per_gpu for each in reports)),
+        linked=True,
+        x=linear_axis("Tokens a second for each user", (row.report.tokens_per_s_per_user for _, row in rows)),
+        y=linear_axis(f"Tokens a second for each {chip}", (row.report.tokens_per_s_per_gpu for _, row in rows)),
         series=series,
     )
 
 
-def _point(report: ServingReport, *, best: bool) -> Point:
+def _point(row: _Listed, position: int) -> Point:
+    report, chip = row.report, row.report.deployment.platform.cluster.words.chip
     tip = (
-        f"{layout_of(report)}, batch {report.batch:,}\n"
+        f"{point_text(report)}\n"
+        f"{whole(report.tokens_per_s_per_user)} tokens/s a user, {whole(report.tokens_per_s_per_gpu)} a {chip}\n"
         f"{show_seconds(report.ttft_s)} to the first token, then {show_seconds(report.tpot_s)} each\n"
-        f"{whole(report.tokens_per_s_per_gpu)} tokens/s a {report.deployment.platform.cluster.words.chip}\n"
         f"Bound by {BOUNDS[report.bound]}"
     )
-    tag = ("best" if report.meets_limits else "closest") if best else ""
-    return Point(report.tokens_per_s_per_user, report.tokens_per_s_per_gpu, tip, tag, hollow=not report.meets_limits)
+    tag = "" if position else row.verdict
+    return Point(report.tokens_per_s_per_user, report.tokens_per_s_per_gpu, tip, tag, not report.meets_limits, position)
 
 
 def _time_bars(reports: list[ServingReport], labels: list[str]) -> Bars:
-    unit, unit_s = time_unit(each.tpot_s for each in reports)
-    fills = [Fill(name, COLORS[key], [each.causes[key] / unit_s for each in reports]) for key, name in BOUNDS.items()]
+    unit, unit_s = time_unit(report.tpot_s for report in reports)
+    fills = [
+        Fill(name, COLORS[cause], [report.causes[cause] / unit_s for report in reports])
+        for cause, name in BOUNDS.items()
+    ]
     return Bars(
         title="Where a token's time goes",
         caption="With any prefills that interrupt decoding.",
@@ -104,7 +281,8 @@ def _time_bars(reports: list[ServingReport], labels: list[str]) -> Bars:
         unit=unit,
         labels=labels,
         fills=[fill for fill in fills if any(fill.values)],
-        totals=[show_seconds(each.tpot_s) for each in reports],
+        totals=[show_seconds(report.tpot_s) for report in reports],
+        linked=True,
     )
 
 
@@ -116,22 +294,12 @@ def _memory_bars(reports: list[ServingReport], labels: list[str]) -> Bars:
         quantity="Memory",
         unit="GB",
         labels=labels,
-        fills=[Fill(part, color, [each.memory[part] / GB for each in reports]) for part, color in parts],
-        totals=[show_bytes(each.memory_bytes) for each in reports],
+        fills=[Fill(part, color, [report.memory[part] / GB for report in reports]) for part, color in parts],
+        totals=[show_bytes(report.memory_bytes) for report in reports],
         limit_name="capacity",
-        limits=[each.deployment.platform.capacity_bytes / GB for each in reports],
+        limits=[report.deployment.platform.budget_bytes / GB for report in reports],
+        linked=True,
     )
-
-
-# A serving result as JSON and as rows.
-
-
-FIGURES = (
-    *("batch", "max_batch", "replicas", "ttft_s", "tpot_s", "decode_step_s", "tokens_per_s_per_user"),
-    *("tokens_per_s_per_gpu", "gpu_hours_per_million_tokens", "usd_per_million_tokens", "prefill_gpus", "transfer_s"),
-    *("memory_bytes", "cache_bytes_per_token", "fits", "meets_limits", "bound", "source"),
-)
-ON_CURVE = ("batch", "ttft_s", "tpot_s", "tokens_per_s_per_gpu", "bound", "meets_limits")
 
 
 def document(serving: Serving) -> Json:
@@ -147,7 +315,10 @@ def document(serving: Serving) -> Json:
         "ideal": deployment.platform.ideal,
         "max_ttft_s": deployment.max_ttft_s,
         "max_tpot_s": deployment.max_tpot_s,
+        "default_limits": deployment.default_limits,
+        "memory_margin": deployment.platform.memory_margin,
         "status": serving.frontiers[0].status,
+        "recommendation": _answer(serving),
         "searched": sum(frontier.searched for frontier in serving.frontiers),
         "reports": [_report(report) | _passes(report, serving) for report in serving.reports],
         "frontiers": [_frontier(frontier) for frontier in serving.frontiers],
@@ -173,6 +344,7 @@ def _setting(report: ServingReport) -> Json:
         "cluster": deployment.platform.cluster.name,
         "gpus": deployment.gpus,
         "pools": deployment.pools,
+        "engine": deployment.platform.engine.name,
         "weight_dtype": deployment.service.weight_dtype,
         "dense_dtype": deployment.service.weight_dtype_of(routed=False),
         "cache_dtype": deployment.service.cache_dtype,
@@ -215,9 +387,9 @@ def _counts(ledger: Ledger) -> Json:
         "hbm_bytes": ledger.hbm_bytes,
         "sent_bytes": sum(ledger.sent_bytes().values()),
         "collectives": [
-            {name: getattr(each, name) for name in ("kind", "axes", "dtype", "bytes", "count")}
-            | {"group_size": each.groups.size}
-            for each in ledger.collectives
+            {name: getattr(collective, name) for name in ("kind", "axes", "dtype", "bytes", "count")}
+            | {"group_size": collective.groups.size}
+            for collective in ledger.collectives
         ],
     }
 
@@ -227,83 +399,15 @@ def _frontier(frontier: Frontier) -> Json:
         **_setting(frontier.best),
         "status": frontier.status,
         "fitting_gpus": frontier.fitting_gpus,
-        "points": [{"layout_text": layout_of(each)} | _figures(each, ON_CURVE) for each in frontier.curve],
+        "constraint": frontier.constraint,
+        "ties": list(map(_on_curve, frontier.tied[1:])),
+        "at_speed": [{"speed": speed} | _on_curve(report) for speed, report in frontier.at_speed.items()],
+        "points": list(map(_on_curve, frontier.curve)),
     }
 
 
-ROWS_SHOWN = 12  # in running text
-
-
-def view(serving: Serving, full: bool) -> View:
-    """Describes the result. Running text has a sample of one frontier, or the best point of each of several."""
-    best, compared = serving.report, len(serving.frontiers) > 1
-    leaders = [frontier.best for frontier in serving.frontiers]
-    shown = serving.reports if full else leaders if compared else _sample(serving.reports)
-    figure: list[Chart] = []
-    if full:
-        figure = charts(serving, leaders if compared else _sample(serving.reports))
-    where = "" if compared else f" on {chips_text(best.deployment)}"
-    verdict = Answer(tone="good" if serving.frontiers[0].status == "ok" else "bad")
-    blocks: list[Block] = [Heading(), *figure, _table(shown, compared), verdict, remarks(sentences.notes(serving))]
-    return View(
-        command="serve",
-        title=f"Serving {model_text(best.deployment.service.model)}{where}",
-        subtitle=sentences.service_text(serving),
-        answer=sentences.comparison(serving) if compared else sentences.answer(serving),
-        stats=_stats(best),
-        blocks=blocks,
-        figure=figure,
-    )
-
-
-def _sample(reports: list[ServingReport]) -> list[ServingReport]:
-    """An even sample from the first to the last, with all that were compiled."""
-    last = len(reports) - 1
-    even = {round(row * last / (ROWS_SHOWN - 1)) for row in range(ROWS_SHOWN)}
-    return [report for at, report in enumerate(reports) if at in even or report.source != "formula"]
-
-
-def _table(reports: list[ServingReport], compared: bool) -> Table:
-    priced = bool(reports[0].usd_per_million_tokens)
-    chip = "GPU" if all(each.deployment.platform.cluster.words.chip == "GPU" for each in reports) else "chip"
-    compiled = any(each.source != "formula" for each in reports)
-    separate = any(each.deployment.pools == "separate" for each in reports)
-    columns = {
-        Column("On"): compared and (lambda each: deployment_name(each.deployment, reports)),
-        Column("Layout"): layout_of,
-        Column("Batch"): lambda each: number(each.batch),
-        Column("Largest batch", extra=True): lambda each: number(each.max_batch),
-        Column("First token", "TTFT"): lambda each: number(each.ttft_s, show_seconds),
-        Column("Per token", "TPOT"): lambda each: number(each.tpot_s, show_seconds),
-        Column("Tokens/s a user", "Tok/s/user", extra=compared): lambda each: number(each.tokens_per_s_per_user, whole),
-        Column(f"Tokens/s a {chip}", f"Tok/s/{chip}"): lambda each: number(each.tokens_per_s_per_gpu, whole),
-        Column("A million tokens", "$/M"): priced and (lambda each: number(each.usd_per_million_tokens, dollars)),
-        Column(f"Prefill {chip}s", "+Prefill", extra=compared): separate
-        and (lambda each: number(each.prefill_gpus, whole)),
-        Column("Memory", extra=compared): lambda each: number(each.memory_bytes, show_bytes),
-        Column("Bound by"): lambda each: BOUNDS[each.bound] if each.fits else "does not fit",
-        Column("Overheads", extra=True): lambda each: number(each.causes["overhead"] / each.tpot_s, "{:.0%}".format),
-        Column("Source"): compiled and (lambda each: SOURCES[each.source]),
-    }
-    cells = {column: cell for column, cell in columns.items() if callable(cell)}
-    return Table(
-        columns=list(cells),
-        rows=[[cell(report) for cell in cells.values()] for report in reports],
-        tones={at: "bad" for at, each in enumerate(reports) if not (each.fits and each.meets_limits)},
-        facets=["On", "Bound by"] if compared else ["Bound by"],
-    )
-
-
-def _stats(report: ServingReport) -> list[Stat]:
-    chip = report.deployment.platform.cluster.words.chip
-    cost = report.usd_per_million_tokens
-    return [
-        Stat("First token", show_seconds(report.ttft_s), "with no queue"),
-        Stat("Per token", show_seconds(report.tpot_s), f"{whole(report.tokens_per_s_per_user)} tokens/s a user"),
-        Stat(f"Tokens/s a {chip}", whole(report.tokens_per_s_per_gpu), f"at a batch of {report.batch:,}"),
-        Stat("A million tokens", dollars(cost) if cost else f"{report.gpu_hours_per_million_tokens:.3g} {chip}-hours"),
-        Stat("Memory", show_bytes(report.memory_bytes), f"of {show_bytes(report.deployment.platform.capacity_bytes)}"),
-    ]
+def _on_curve(report: ServingReport) -> Json:
+    return {"layout_text": layout_of(report)} | _figures(report, ON_CURVE)
 
 
 describe(Serving, view=view, document=document, rows=rows)

@@ -19,9 +19,9 @@ from ...model.context import attend, choose_keys
 from ...model.experts import Mixture, Routes, route
 from ...model.kernels import MASKED, Attended, Mask, Naive, fused_scope
 from ...model.linear_attention import LinearAttention, Recurrence
-from ...model.parts import contract
 from ...model.placement import Placement
-from ..scopes import ROUTED_SCOPE, STATE_SCOPE
+from ...model.quantize import contract
+from ..ledger import ROUTED_SCOPE, SHARED_SCOPE, STATE_SCOPE
 from .weights import from_cache, fused_operand, to_cache
 
 # The KV cache: one stack of arrays for each kind of attention, and the work on one GPU's part of them.
@@ -220,13 +220,14 @@ def _best_slots(queries: Array, keys: Array, weights: Array, filled: Array, top:
 
 def mix_experts(mixture: Mixture, x: Array, place: Placement) -> Array:
     """Returns a mixture's output for the normed residual stream."""
+    with_shared = jax.named_scope(SHARED_SCOPE)(mixture.with_shared)
     if ranks_per_replica(place.layout) > 1:
-        return mixture.with_shared(_exchanged(mixture, x, place), x, place)
+        return with_shared(_exchanged(mixture, x, place), x, place)
     if not sums_once(place.job.model):
-        return mixture.with_shared(place.scatter(_partial_sums(mixture, x, place), "routed"), x, place)
+        return with_shared(place.scatter(_partial_sums(mixture, x, place), "routed"), x, place)
     unsummed = copy.copy(place)
     unsummed.scatter = lambda partial, over: partial  # type: ignore[method-assign]
-    return place.scatter(mixture.with_shared(_partial_sums(mixture, x, place), x, unsummed), "routed")
+    return place.scatter(with_shared(_partial_sums(mixture, x, place), x, unsummed), "routed")
 
 
 def _exchanged(mixture: Mixture, x: Array, place: Placement) -> Array:

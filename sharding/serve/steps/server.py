@@ -22,8 +22,9 @@ from meshlens.roofline.workload.models.layers import LayerKind, Mixer, Reach
 from ...model import Placement
 from ...model.decoder import stacks
 from ...model.experts import Mixture
+from ...model.quantize import DTYPES
 from .layers import Cached, mix_experts, stack_shapes
-from .weights import DTYPES, Tree, Weights
+from .weights import Tree, Weights
 
 Cache = list[Any]  # a stack for each kind of attention and reach
 

@@ -9,25 +9,16 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from meshlens.roofline.serving.service import FORMATS, SCALE_BLOCK, Format, Service
+from meshlens.roofline.serving.service import Service
+from meshlens.roofline.workload.formats import FORMATS, Format
 
 from ...model.decoder import Decoder, stacks
 from ...model.parts import Axes
 from ...model.placement import Placement
+from ...model.quantize import DTYPES, largest, rounded
 from ...train.storage import Storage
 
-# Arrays that are kept in a narrow format, and widened inside the kernel that reads them.
-
-
-DTYPES = {
-    "f32": jnp.float32,
-    "bf16": jnp.bfloat16,
-    "f16": jnp.float16,
-    "f8e4m3fn": jnp.float8_e4m3fn,
-    "s8": jnp.int8,
-    "f4e2m1fn": jnp.float4_e2m1fn,
-    "s4": jnp.int4,
-}
+Tree = dict[str, Any]  # by part of the model, then as the modules nest
 CACHE_RANGE = 4.0  # the largest key or value that a cache of integers holds. An engine calibrates it for each layer
 
 
@@ -37,7 +28,7 @@ def fused_operand() -> Any:
 
 
 class Coded(NamedTuple):
-    """Rows of weights. A narrow row has a scale, or in 4 bits a power of two for each block."""
+    """Rows of weights. A quantized row has a scale, or in 4 bits a power of two for each block."""
 
     codes: Array
     scales: Array | None
@@ -48,12 +39,12 @@ def encode(rows: Array, stored: Format) -> Coded:
     dtype = DTYPES[stored.dtype]
     if stored.bits >= 16:
         return Coded(rows.astype(dtype), None)
-    block = math.gcd(rows.shape[-1], SCALE_BLOCK) if stored.bits == 4 else rows.shape[-1]
+    block = math.gcd(rows.shape[-1], stored.block)  # with no block, a whole row
     blocks = rows.reshape(*rows.shape[:-1], -1, block)
-    scales = jnp.maximum(jnp.max(jnp.abs(blocks), -1), 1e-20) / _largest(dtype)
+    scales = jnp.maximum(jnp.max(jnp.abs(blocks), -1), 1e-20) / largest(dtype)
     if stored.bits == 4:
         scales = jnp.exp2(jnp.ceil(jnp.log2(scales))).astype(jnp.float8_e8m0fnu)
-    return Coded(_rounded(blocks / scales.astype(jnp.float32)[..., None], dtype).reshape(rows.shape), scales)
+    return Coded(rounded(blocks / scales.astype(jnp.float32)[..., None], dtype).reshape(rows.shape), scales)
 
 
 def decode(coded: Coded, dtype: DTypeLike) -> Array:
@@ -66,7 +57,7 @@ def decode(coded: Coded, dtype: DTypeLike) -> Array:
 
 def to_cache(x: Array, dtype: DTypeLike) -> Array:
     """Returns keys or values in the cache's dtype."""
-    return x if x.dtype == dtype else _rounded(x.astype(jnp.float32) / _cache_scale(dtype), dtype)
+    return x if x.dtype == dtype else rounded(x.astype(jnp.float32) / _cache_scale(dtype), dtype)
 
 
 def from_cache(stored: Array, dtype: DTypeLike) -> Array:
@@ -75,19 +66,7 @@ def from_cache(stored: Array, dtype: DTypeLike) -> Array:
 
 
 def _cache_scale(dtype: DTypeLike) -> float:
-    return CACHE_RANGE / _largest(dtype) if jnp.issubdtype(dtype, jnp.integer) else 1.0
-
-
-def _largest(dtype: DTypeLike) -> float:
-    return float((jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype).max)
-
-
-def _rounded(x: Array, dtype: DTypeLike) -> Array:
-    x = jnp.clip(x, -_largest(dtype), _largest(dtype))
-    return (jnp.round(x) if jnp.issubdtype(dtype, jnp.integer) else x).astype(dtype)
-
-
-Tree = dict[str, Any]  # by part of the model, then as the modules nest
+    return CACHE_RANGE / largest(dtype) if jnp.issubdtype(dtype, jnp.integer) else 1.0
 
 
 class Weights:

@@ -316,6 +316,19 @@ def test_a_comparison_of_plans_is_not_sorted_and_shows_both_curves(show, ran):
     assert under >= over + 4  # they coincide, and the first shows on either side of the second
 
 
+def test_a_serving_point_is_chosen_by_its_speed_and_has_a_command(show):
+    page, table = show(meshlens.serve(model="llama3-70b", weight_dtype="fp8")), "table[aria-label=Points]"
+    card(page, "Points").get_by_label("Search").fill("tokens/s/user>=30")
+    speeds = column(page, "Tokens/s/user", table)
+    assert 30 <= float(speeds[0]) == min(map(float, speeds)) < 31
+    layout, batch = column(page, "Layout", table)[0], column(page, "Batch", table)[0]
+    page.locator(f"{table} tbody tr").first.click()
+    command = f"meshlens serve --model=llama3-70b --weight_dtype=fp8 --gpus=8 --layout={layout} --batch={batch}"
+    assert card(page, "Command").locator("pre").inner_text() == command
+    card(page, "Speed per user against throughput per GPU").locator("path[stroke='#1b2430']").hover()
+    assert f"{speeds[0]} tokens/s a user" in page.inner_text(".tip")
+
+
 def test_choosing_a_layout_shows_its_command_collectives_and_mesh(sweep):
     page, document = sweep
     at, report = next((at, each) for at, each in enumerate(document["reports"]) if each["label"] == "fsdp=4,tp=8")

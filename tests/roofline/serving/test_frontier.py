@@ -1,5 +1,6 @@
 """The steady state, the two arrangements of pools, and the search for the frontier."""
 
+import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -8,6 +9,7 @@ import pytest
 
 import meshlens
 from meshlens.commands.serve.frontier import confirm
+from meshlens.roofline.pricing.confidence import TOO_CLOSE
 from meshlens.roofline.serving.formulas import plain_ledger
 from meshlens.roofline.serving.passes import every_layout, layout_text, stacked
 
@@ -23,6 +25,73 @@ def test_prefills_interrupt_decoding_in_proportion_to_their_arrivals():
     # 32 others finish and are replaced in 256 steps. A long prefill gains little from sharing a step's weights.
     assert crowd.tpot_s - crowd.decode_step_s == pytest.approx(32 / 256 * crowd.ttft_s, rel=0.04)
     assert alone.tokens_per_s_per_gpu == pytest.approx(256 / (alone.ttft_s + 256 * alone.tpot_s), rel=0.01)
+
+
+def simulated(state, requests):
+    """Runs a closed loop of requests through a scheduler of chunked prefill, a step at a time: (TTFT, TPOT, cycle)."""
+    prompt_len, output_len, now_s = state.service.prompt_len, state.service.output_len, 0.0
+    token_s = (state.prefill.gpu_s - state.decode.saved_s(state.prefill)) / state.prefill_pass.tokens
+    decoding = [{"left": 1 + output_len * place // state.batch} for place in range(state.batch)]
+    waiting, done = [], []
+    while len(done) < requests:
+        room, prefilled = 8192, []
+        while waiting and room:
+            taken = min(waiting[0]["prompt"], room)
+            waiting[0]["prompt"], room = waiting[0]["prompt"] - taken, room - taken
+            prefilled += [] if waiting[0]["prompt"] else [waiting.pop(0)]
+        now_s += max(state.decode.seconds + (8192 - room) * token_s, state.prefill.dispatch_s * (room < 8192))
+        for request in decoding:
+            request["left"] -= 1
+        finished = [request | {"ended": now_s} for request in decoding if not request["left"]]
+        decoding = [request for request in decoding if request["left"]]
+        decoding += [request | {"first": now_s} for request in prefilled]
+        waiting += [{"prompt": prompt_len, "left": output_len, "arrived": now_s} for _ in finished]
+        done += [request for request in finished if "arrived" in request]
+    settled = done[requests // 2 :]
+    ttft_s = np.mean([request["first"] - request["arrived"] for request in settled])
+    decoding_s = np.mean([request["ended"] - request["first"] for request in settled])
+    return ttft_s, decoding_s / output_len, (ttft_s + decoding_s) / output_len
+
+
+@pytest.mark.parametrize(
+    ("layout", "batch", "prompt_len", "output_len"),
+    [("tp=1", 32, 2048, 256), ("tp=8", 64, 256, 256), ("tp=2", 96, 4096, 16)],
+    ids=["bound by the GPU", "bound by kernel launches", "bound by the chunk"],
+)
+def test_the_steady_state_agrees_with_a_simulated_scheduler(layout, batch, prompt_len, output_len):
+    report = meshlens.serve(layout=layout, batch=batch, prompt_len=prompt_len, output_len=output_len).report
+    state = report.deployment.state(report.layout, batch)
+    ttft_s, tpot_s, cycle_s = simulated(state, 8 * batch)
+    assert (report.tpot_s, state.cycle_s) == pytest.approx((tpot_s, cycle_s), rel=0.07)
+    assert report.ttft_s == pytest.approx(ttft_s, rel=0.3)  # the simulation's includes the decode step that it joins
+
+
+def test_a_short_prefill_takes_the_hosts_kernel_launches_on_a_gpu_but_not_on_a_tpu():
+    def ttft_s(cluster, prompt_len):
+        return meshlens.serve(cluster=cluster, layout="tp=8", batch=1, prompt_len=prompt_len).report.ttft_s
+
+    assert ttft_s("b200", 64) == ttft_s("b200", 512) == ttft_s("h100", 64) > 32 * 0.5e-3
+    assert ttft_s("tpu-v5e", 64) < 0.6 * ttft_s("tpu-v5e", 512)
+
+
+def test_sglang_pauses_decoding_for_a_whole_prefill_and_other_engines_share_the_step():
+    point = {"layout": "tp=1", "batch": 65, "prompt_len": 2048, "output_len": 256}
+    apart, mixed = (meshlens.serve(**point, engine=name).report for name in ("sglang", "vllm"))
+    assert apart.tpot_s - apart.decode_step_s == pytest.approx(64 / 256 * apart.ttft_s)
+    assert mixed.tpot_s - mixed.decode_step_s < 0.95 * 64 / 256 * mixed.ttft_s
+
+
+def test_a_prefill_holds_up_every_microbatch_of_a_pipeline():
+    """Against a ring of four stages, through which four microbatches pass in order."""
+    report = meshlens.serve(layout="pp=4", batch=16, prompt_len=4096, output_len=200).report
+    has_prefill = np.random.default_rng(0).random((4000, 4)) < 15 / 4 / 200
+    stage_s = (report.decode_step_s + has_prefill * report.ttft_s) / 4
+    free_s, back_s = np.zeros(4), np.zeros(4)
+    for round_s in stage_s:
+        for microbatch, seconds in enumerate(round_s):
+            for stage in range(4):
+                free_s[stage] = back_s[microbatch] = max(free_s[stage], back_s[microbatch]) + seconds
+    assert report.tpot_s == pytest.approx(back_s.max() / len(stage_s), rel=0.06)
 
 
 def test_the_ideal_time_per_token_is_the_bare_step():
@@ -49,7 +118,7 @@ def test_the_largest_batch_fits_and_the_next_does_not():
     largest = meshlens.serve(layout="tp=1").report.max_batch
     at, past = (meshlens.serve(layout="tp=1", batch=batch).report for batch in (largest, largest + 1))
     assert at.fits and not past.fits
-    assert at.memory_bytes <= at.deployment.platform.capacity_bytes < past.memory_bytes
+    assert at.memory_bytes <= at.deployment.platform.budget_bytes < past.memory_bytes
 
 
 def test_a_separate_pool_keeps_pace_with_decoding():
@@ -73,7 +142,7 @@ def test_a_slow_network_starves_a_decoding_pool(tmp_path):
 
 
 @pytest.mark.parametrize("pools", ["shared", "separate"])
-@pytest.mark.parametrize("limits", [{}, {"max_tpot": 0.021}, {"max_tpot": 0.05, "max_ttft": 0.07}])
+@pytest.mark.parametrize("limits", [{"max_tpot": "none"}, {"max_tpot": 0.021}, {"max_ttft": 0.07}])
 def test_the_best_point_is_that_of_trying_every_batch(pools, limits):
     (frontier,) = meshlens.serve(**LLAMA, pools=pools, **limits).frontiers
     deployment = frontier.deployment
@@ -81,7 +150,9 @@ def test_the_best_point_is_that_of_trying_every_batch(pools, limits):
     state = deployment.state(grid, grid.dp * grid.pp * np.arange(1, 1400))
     allowed = (state.batch <= state.max_batch) & (deployment.overrun(state.ttft_s, state.tpot_s) <= 1)
     assert frontier.status == "ok"
-    assert frontier.best.tokens_per_s_per_gpu == pytest.approx(state.tokens_per_s_per_gpu[allowed].max(), rel=0.003)
+    most = state.tokens_per_s_per_gpu[allowed].max()
+    assert max(tie.tokens_per_s_per_gpu for tie in frontier.tied) == pytest.approx(most, rel=0.003)
+    assert frontier.best.tokens_per_s_per_gpu * (1 + TOO_CLOSE) >= most * 0.997
     assert frontier.reports[-1].tpot_s == pytest.approx(state.tpot_s[allowed].min())
 
 
@@ -91,7 +162,7 @@ def rack():
 
 
 def test_no_point_of_the_frontier_beats_another_in_both(rack):
-    assert len(rack.reports) > 8 and all(each.fits and each.tpot_s <= 0.03 for each in rack.reports)
+    assert len(rack.reports) > 8 and all(report.fits and report.tpot_s <= 0.03 for report in rack.reports)
     for slower, faster in pairwise(rack.reports):
         assert slower.tpot_s > faster.tpot_s and slower.tokens_per_s_per_gpu > faster.tokens_per_s_per_gpu
 
@@ -113,6 +184,47 @@ def test_experts_that_do_not_divide_leave_spare_places():
     assert spare.memory["weights"] == even.memory["weights"]  # four experts a layer on each GPU
 
 
+@pytest.mark.parametrize("job", [{}, DEEPSEEK, {"model": "mixtral-8x7b", "prompt_len": 32_768}], ids=str)
+def test_the_default_is_a_point_that_someone_would_deploy(job):
+    report = meshlens.serve(**job).report
+    gpu = report.deployment.platform.cluster.gpu
+    assert report.tpot_s <= 0.05 and report.ttft_s <= 2 * max(job.get("prompt_len", 0) / 8192, 1)
+    assert report.layout.pp == 1 and report.memory_bytes <= 0.9 * gpu.memory_bytes
+
+
+def test_none_lifts_a_limit_and_the_frontier_shows_what_lies_past_it():
+    (limited,), (free,) = (meshlens.serve(**DEEPSEEK, **flags).frontiers for flags in ({}, {"max_tpot": "none"}))
+    assert free.status == "ok" and free.best.tpot_s > 0.05 >= limited.best.tpot_s
+    most = max(tie.tokens_per_s_per_gpu for tie in free.tied)
+    assert limited.past_limits[-1].tokens_per_s_per_gpu == pytest.approx(most, rel=0.01)
+    assert meshlens.serve(layout="tp=1", batch=200, prompt_len=2048, output_len=64).report.meets_limits
+
+
+def test_a_default_gives_way_before_the_users_own_limit():
+    job = {"model": "llama3-405b", "cluster": "a100-80", "gpus": 16}
+    fastest, prompt = meshlens.serve(**job).report, meshlens.serve(**job, max_ttft=0.45).report
+    assert fastest.missed_limits == prompt.missed_limits == ["tpot"]
+    assert prompt.ttft_s <= 0.45 < fastest.ttft_s and fastest.tpot_s < prompt.tpot_s
+
+
+def test_a_first_token_that_is_always_late_still_gives_the_largest_batch_within_the_other_limit():
+    report = meshlens.serve(max_ttft=0.001, max_tpot=0.02).report
+    assert report.missed_limits == ["ttft"] and 0.018 < report.tpot_s <= 0.02
+
+
+def test_clusters_are_compared_at_the_same_speed_per_user():
+    result = meshlens.serve(**LLAMA, cluster=["h100", "b200"], max_tpot="none")
+    for frontier in result.frontiers:
+        name = frontier.deployment.platform.cluster.name
+        alone = meshlens.serve(**LLAMA, cluster=name, max_tpot=1 / 50).report
+        assert (frontier.at_speed[50].layout, frontier.at_speed[50].batch) == (alone.layout, alone.batch)
+    speed, ratio = map(
+        float, re.search(r"same (\d+) tokens/s a user, ([\d.]+) times", " ".join(repr(result).split())).groups()
+    )
+    fast, slow = (frontier.at_speed[speed].tokens_per_s_per_gpu for frontier in result.frontiers)
+    assert ratio == pytest.approx(slow / fast, abs=0.005)
+
+
 def test_a_limit_that_nothing_meets_gives_the_closest_point():
     (frontier,) = meshlens.serve(**LLAMA, max_tpot=0.001).frontiers
     assert frontier.status == "misses_limits"
@@ -122,7 +234,7 @@ def test_a_limit_that_nothing_meets_gives_the_closest_point():
 def test_a_compiled_point_that_passes_the_limit_gives_way_to_a_smaller_batch():
     def slower(passes):
         ledgers = {step: plain_ledger(step) for step in passes}
-        return {step: replace(each, source="host", collectives=each.collectives * 2) for step, each in ledgers.items()}
+        return {step: replace(own, source="host", collectives=own.collectives * 2) for step, own in ledgers.items()}
 
     (by_formulas,) = meshlens.serve(**LLAMA, layout="tp=8", max_tpot=0.02).frontiers
     best = confirm(by_formulas, 1, slower).best
@@ -155,7 +267,7 @@ def test_a_larger_batch_never_gives_a_faster_token(weight_dtype):
 
 def test_narrower_weights_decode_one_sequence_faster():
     times_s = [
-        meshlens.serve(layout="tp=1", batch=1, weight_dtype=each).report.tpot_s for each in ("int4", "int8", "bf16")
+        meshlens.serve(layout="tp=1", batch=1, weight_dtype=name).report.tpot_s for name in ("int4", "int8", "bf16")
     ]
     assert times_s[0] < 0.8 * times_s[1] and times_s[1] < 0.8 * times_s[2]
 
