@@ -8,32 +8,11 @@ Each call takes the flags of its command as keywords, and returns a result that 
     True
 
 Importing this package loads neither NumPy nor JAX. Each name loads what it needs when it is first used.
+Editors and type checkers read `__init__.pyi`.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from meshlens.commands.analyze import analyze as analyze
-    from meshlens.commands.analyze import analyze_file as analyze_file
-    from meshlens.commands.analyze import sweep_program as sweep_program
-    from meshlens.commands.book import book as book
-    from meshlens.commands.calibrate import calibrate as calibrate
-    from meshlens.commands.diff import diff as diff
-    from meshlens.commands.explain import explain as explain
-    from meshlens.commands.plan import plan as plan
-    from meshlens.commands.run import run as run
-    from meshlens.commands.serve import serve as serve
-    from meshlens.commands.sweep import sweep as sweep
-    from meshlens.commands.validate import validate as validate
-    from meshlens.roofline.errors import InputError as InputError
-    from meshlens.roofline.hardware.cluster import Cluster as Cluster
-    from meshlens.roofline.hardware.cluster import load_cluster as load_cluster
-    from meshlens.roofline.report import Report as Report
-    from meshlens.roofline.workload.layout import Layout as Layout
-    from meshlens.roofline.workload.models import Model as Model
-    from meshlens.roofline.workload.models import load_model as load_model
-    from meshlens.sharding.compiler.flash import fused_attention as fused_attention
+from typing import Any
 
 _CALLS = ("sweep", "explain", "run", "plan", "serve", "book", "validate", "diff", "calibrate")
 _HOMES = {name: f"commands.{name}" for name in _CALLS} | {

@@ -28,6 +28,14 @@ def label(layout: Layout) -> str:
     return layout.mesh_text() + (f",ep={layout.ep}" if layout.ep > 1 else "")
 
 
+def runnable(space: Space, target: Target, trainer: "Trainer | None") -> Space:
+    """Returns the space without what the trainer cannot run or, with no trainer, the stack. Pins override both."""
+    if not trainer:
+        return space.runnable_on(target.stack)
+    trainer.check_values(space.pins)
+    return space.limited_to(Abilities(trainer.title, trainer.searched, partial(trainer.search_rules, target.cluster)))
+
+
 @dataclass(frozen=True)
 class Problem:
     """One job on so many GPUs of one target.
@@ -57,11 +65,9 @@ class Problem:
 
     def runnable(self, space: Space) -> Space:
         """Returns the space without what the trainer cannot run, or else the stack, unless that is pinned."""
-        if not (trainer := self.trainer):
-            return space.runnable_on(self.target.stack)
-        trainer.check_job(self.job, self.cluster)
-        trainer.check_values(space.pins)
-        return space.limited_to(Abilities(trainer.title, trainer.searched, partial(trainer.search_rules, self.cluster)))
+        if self.trainer:
+            self.trainer.check_job(self.job, self.cluster)
+        return runnable(space, self.target, self.trainer)
 
     def search(self, space: Space) -> Found:
         """Searches a space of layouts by the formulas."""

@@ -88,7 +88,7 @@ class Found:
             most_bytes: The most memory that they may take.
             wanted: A further condition, which may read any setting.
         """
-        self._answer([_near_the_winner])
+        self._answer([_tying])
         return self._branches.frontier.ties(within, most_bytes, wanted)
 
     def leaders(self, count: int, within: float = 0.0) -> list[Choice]:
@@ -188,9 +188,13 @@ def _best_of_groups(groups: np.ndarray, score: np.ndarray) -> np.ndarray:
     return np.where(groups >= 0, _lowest(numbers, score)[numbers], 0)
 
 
+def _tying(score: np.ndarray) -> np.ndarray:
+    return np.full_like(score, min(score.min() * (1 + NEARBY + 2 * ROUNDING), DOES_NOT_FIT))
+
+
 def _near_the_winner(score: np.ndarray) -> np.ndarray:
     """The ties, and all of the winner's cell that is worth trading for memory."""
-    to_beat = np.full_like(score, score.min() * (1 + NEARBY + 2 * ROUNDING))
+    to_beat = _tying(score)
     to_beat[score.argmin()] *= SLOWEST
     return np.minimum(to_beat, DOES_NOT_FIT)
 

@@ -21,6 +21,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, Self
 
+from meshlens.candidates import runnable
 from meshlens.options.call import PictureOptions, command
 from meshlens.options.declaration import Options, Reader, choice, option, parse_names, switch
 from meshlens.options.hardware import CLUSTERS, RUNS_ON
@@ -29,7 +30,7 @@ from meshlens.options.trainer import LAUNCHED, TrainerOptions
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import Cluster
 from meshlens.roofline.search.fewest import NODE
-from meshlens.roofline.search.space import Abilities, Space
+from meshlens.roofline.search.space import Space
 from meshlens.roofline.units import GB, parse_count, parse_number
 from meshlens.roofline.workload.job import SEQ_LEN, Job, seq_len_for
 from meshlens.roofline.workload.layout import Layout, parse_layout
@@ -247,11 +248,12 @@ class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
         gpus, job_for = self.own_run.gpus if self.own_run else self._stated_gpus(), self._jobs(cluster)
         if gpus:
             cluster.topology.check(gpus)
-        layout, space = self.layout, self._space(cluster)
+        target = replace(self.target(), cluster=cluster)
+        layout, space = self.layout, runnable(Space.parse(self.only or ""), target, self.launcher)
         if self.own_run and model and not (self.layout or self.only):  # the user's run as it is, runnable or not
             layout, space = self.own_run.layout(job_for(model, self.own_run.gpus)), Space()
         return Request(
-            target=replace(self.target(), cluster=cluster),
+            target=target,
             job_for=job_for,
             model=model,
             tokens=self._tokens(model),
@@ -262,13 +264,6 @@ class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
             reliability=self.reliability(),
             **{name: getattr(self, name) for name in _PASSED_ON},
         )
-
-    def _space(self, cluster: Cluster) -> Space:
-        space = Space.parse(self.only or "")
-        if not (trainer := self.launcher):
-            return space.runnable_on(self.target().stack)
-        trainer.check_values(space.pins)
-        return space.limited_to(Abilities(trainer.title, trainer.searched, partial(trainer.search_rules, cluster)))
 
     def _cluster(self) -> Cluster:
         cluster = self.hardware()

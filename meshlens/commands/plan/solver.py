@@ -142,7 +142,8 @@ class Scaling:
         if self.request.mfu:  # with no layout to search, every whole node can be tried
             counts = [*filter(self._counts.offered, range(1, enough)), enough]
             return TrainingRun(Setup(self.request, counts[bisect.bisect(counts, False, key=in_time)]), self.tokens)
-        cheapest_hours = min(run.gpu_hours_with_failures for run in self.ladder)
+        around = [run for run in self.ladder if run.setup.gpus <= enough][-2:]
+        cheapest_hours = min(run.gpu_hours_with_failures for run in around)
         hopeful = min(cheapest_hours / BETTER / (24 * deadline_days), enough)
         return self.on(self._counts.fewest(in_time, hopeful, enough) or enough) or self.fastest
 
