@@ -2,25 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from meshlens.candidates import Problem
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.workload.job import Job
-from meshlens.trainers.config import TRAINERS, load_trainer
+from meshlens.trainers.config import TRAINERS, Config, load_trainer, read_config
+from meshlens.trainers.trainer import Given, Trainer
 
 from .declaration import choice, option
 from .hardware import RUNS_ON, HardwareOptions
 from .job import TRAINED, JobOptions, model_of
 
-if TYPE_CHECKING:
-    from meshlens.trainers.config import Config
-    from meshlens.trainers.trainer import Trainer
-
 LAUNCHED = "What launches it"
 USUAL_GPUS = 64
 # An option that the user gives also sets aside these, which a configuration has only to go with its own value.
-_SETS_ASIDE = {"batch_tokens": ("batch",), "lora": ("lora_targets", "frozen_dtype")}
+_SETS_ASIDE = {"batch_tokens": ("batch",), "lora": ("lora_targets", "frozen_dtype"), "precision": ("fp8_scaling",)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,13 +31,13 @@ class TrainerOptions(JobOptions, HardwareOptions):
     )
     config: str | None = option(
         "FILE",
-        "Your own run: a MaxText YAML, a torchtitan TOML, or a script or command line for any of the trainers. "
+        "Your own run: a MaxText YAML, the output of torchtitan's --print-config, or a script or command line. "
         "It is read and never run, and the other flags override it",
         section=LAUNCHED,
     )
 
-    launcher: "Trainer | None" = None  # the trainer that either option names
-    own_run: "Config | None" = None
+    launcher: Trainer | None = None  # the trainer that either option names
+    own_run: Config | None = None
 
     def configured(self, gpus: int | None) -> Self:
         """Returns the options with the trainer's stack, and with the configuration's job wherever the user gave none.
@@ -61,14 +58,13 @@ class TrainerOptions(JobOptions, HardwareOptions):
 
     def problem(self, job: Job, gpus: int, more: Mapping[str, str] = {}) -> Problem:
         """Returns what is to be priced. `more` has further options that its output should restate."""
+        if self.launcher and not self.own_run:
+            self.launcher.check_writable(job, self.hardware())
         said = {**dict(self.restated([TRAINED, RUNS_ON, LAUNCHED])), **more}
         restated = tuple((name, text) for name, text in said.items() if name != "gpus")
         return Problem(job, self.target(), gpus, options=restated, trainer=self.launcher, config=self.own_run)
 
-    def _with_own_run(self, source: str, gpus: int | None, trainer: "Trainer | None") -> Self:
-        from meshlens.trainers.config import read_config
-        from meshlens.trainers.trainer import Given
-
+    def _with_own_run(self, source: str, gpus: int | None, trainer: Trainer | None) -> Self:
         model = model_of(self.model) if "model" in self.given else None
         given = Given(
             cluster=self.hardware(),

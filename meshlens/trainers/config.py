@@ -5,36 +5,32 @@ import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from meshlens.roofline.errors import InputError, unknown
-from meshlens.roofline.hardware.cluster import Cluster
+from meshlens.roofline.hardware.cluster import Cluster, load_cluster
 from meshlens.roofline.io import expanded
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import AXES
 from meshlens.roofline.workload.rules import check_gpus
 
 from .plain_jax import jax_code, xla_environment
-from .settings import MAX_CONFIG_BYTES, Settings, Unmodelled, find_command, read_config_text, script_of
+from .settings import MAX_CONFIG_BYTES, Settings, Unmodelled, read_config_text
 from .trainer import Given, Launch, Run, Trainer, effective, layout_text
 
-if TYPE_CHECKING:
-    from .trainer import Trainer
-
-
-__all__ = ["TRAINERS", "Launch", "Run", "launch", "load_trainer"]
-
 TRAINERS = ("maxtext", "megatron", "torchtitan")
+INLINE = "the command line"
+MAX_LAUNCHES = 64  # that are read of one script
 
 
-def load_trainer(name: str) -> "Trainer":
+def load_trainer(name: str) -> Trainer:
     """Returns one of `TRAINERS`. Its module is imported only when it is asked for."""
     if name not in TRAINERS:
         raise unknown("trainer", name, TRAINERS)
     return importlib.import_module(f"{__package__}.{name}").TRAINER
 
 
-def launch(run: Run, trainer: "Trainer | None", memory_bytes: float) -> Launch:
+def launch(run: Run, trainer: Trainer | None, memory_bytes: float) -> Launch:
     """Returns the way to start a run with a trainer or, with none, the code for a JAX program of one's own.
 
     Args:
@@ -46,10 +42,8 @@ def launch(run: Run, trainer: "Trainer | None", memory_bytes: float) -> Launch:
         return Launch(trainer="jax", environment=xla_environment(run, memory_bytes), code=jax_code(run))
     written = trainer.write(run)
     environment = xla_environment(run, memory_bytes) if trainer.stack == "jax" else written.environment
-    return replace(written, version=trainer.version, environment=environment, caveats=trainer.departures(run))
-
-
-INLINE = "the command line"
+    unset, caveats = trainer.unwritable(run.job, run.cluster), trainer.departures(run)
+    return replace(written, version=trainer.version, environment=environment, unset=unset, caveats=caveats)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +83,7 @@ class Config:
 
 
 def read_config(source: str, given: Given, trainer: Trainer | None = None) -> Config:
-    """Reads a MaxText YAML file, a torchtitan TOML file, or a script or command line for any trainer.
+    """Reads MaxText's YAML, torchtitan's printed JSON or its TOML, or a script or command line for any trainer.
 
     Nothing in it is run.
 
@@ -104,35 +98,70 @@ def read_config(source: str, given: Given, trainer: Trainer | None = None) -> Co
     name, path = (INLINE, Path("command")) if inline else (source, expanded(source))
     text = source if inline else read_config_text(path)
     try:
-        trainer, settings, launched_gpus = _gather(text, path, trainer)
-        reading = trainer.read(settings, replace(given, gpus=given.gpus or launched_gpus))
-        config = Config(
-            source=name,
-            trainer=trainer,
-            job=reading.job,
-            settings=effective(dict.fromkeys(AXES) | reading.layout, reading.job["model"]),
-            cluster=reading.cluster,
-            gpus_stated=reading.gpus_stated,
-            unmodelled=settings.unmodelled(trainer.name),
-        )
-        check_gpus(config.gpus)
+        first, *others = (_translate(name, *found) for found in _gather(text, path, given, trainer))
+        for other in others:
+            ours, theirs = (config.job | config.settings for config in (first, other))
+            if differing := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+                raise InputError(
+                    f"It may launch {len(others) + 1} runs, which differ in {', '.join(differing)}. Keep only one."
+                )
     except InputError as error:
         raise InputError(error.message if str(path) in error.message else f"In {name}: {error.message}") from None
+    return replace(
+        first, unmodelled=tuple(dict.fromkeys(sum((other.unmodelled for other in others), first.unmodelled)))
+    )
+
+
+def _translate(source: str, trainer: Trainer, settings: Settings, given: Given) -> Config:
+    reading = trainer.read(settings, given)
+    config = Config(
+        source=source,
+        trainer=trainer,
+        job=reading.job,
+        settings=effective(dict.fromkeys(AXES) | reading.layout, reading.job["model"]),
+        cluster=reading.cluster,
+        gpus_stated=reading.gpus_stated,
+        unmodelled=settings.unmodelled(trainer.name),
+    )
+    check_gpus(config.gpus)
     return config
 
 
-def _gather(text: str, path: Path, wanted: Trainer | None) -> tuple[Trainer, Settings, int | None]:
-    """Finds whose configuration a text is, and returns its keys with the GPUs that its launcher asks for."""
+def _gather(text: str, path: Path, given: Given, wanted: Trainer | None) -> list[tuple[Trainer, Settings, Given]]:
+    """Finds whose configuration a text is, and returns the keys of each run in it, with the hardware that it orders."""
+    from .command_line import find_commands, script_of
+
     trainers = sorted(map(load_trainer, TRAINERS), key=lambda trainer: trainer is not wanted)
     for trainer in trainers:
         by_name = trainer is wanted and path.suffix.lower() in trainer.suffixes
-        if trainer.from_file and trainer.file_signature and (by_name or trainer.file_signature.search(text)):
-            return trainer, trainer.from_file(path), None
-    script = script_of(text)
+        signed = path.suffix != ".sh" and trainer.file_signature and trainer.file_signature.search(text)
+        if trainer.from_file and (by_name or signed):
+            return [(trainer, trainer.from_file(path), given)]
+    script = script_of(text, path.parent)
     for trainer in trainers:
-        if command := find_command(script, trainer.signature, path.parent):
-            return trainer, trainer.from_command(command), command.gpus
+        runs = []
+        for command in find_commands(script, trainer.signature, path.parent):
+            if (settings := trainer.from_command(command)) is None:
+                continue
+            runs.append((trainer, settings, _with_hardware(given, command.hardware, command.gpus)))
+            if len(runs) > MAX_LAUNCHES:
+                raise InputError(f"It launches over {MAX_LAUNCHES} runs. Keep the one to price.")
+        if runs:
+            return runs
     raise InputError(
-        "no run of MaxText, Megatron or torchtitan can be found. Give MaxText's YAML, torchtitan's TOML, or the script "
-        "or command line that launches one of the three. For a YAML with only a model's keys, add --trainer=maxtext."
+        "no training run of MaxText, Megatron or torchtitan can be found. Give MaxText's YAML, what torchtitan prints "
+        "under --print-config, or the script or command line that launches MaxText or Megatron. For a YAML with only a "
+        "model's keys, add --trainer=maxtext."
     )
+
+
+def _with_hardware(given: Given, ordered: tuple[Cluster, int] | None, launched_gpus: int | None) -> Given:
+    """Adds what a script orders from a cloud, or asks of its launcher, to what the user gave."""
+    if not ordered:
+        return replace(given, gpus=given.gpus or launched_gpus)
+    cluster, chips = ordered
+    if given.cluster_stated and (given.cluster.name != cluster.name or given.cluster.topology.fixed_gpus):
+        return replace(given, gpus=given.gpus or given.cluster.topology.fixed_gpus or chips)
+    if given.gpus not in (None, chips):  # so the slices that were ordered no longer hold
+        cluster = load_cluster(cluster.name)
+    return replace(given, cluster=cluster, cluster_stated=True, gpus=given.gpus or chips)

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from meshlens.roofline.errors import InputError
+from meshlens.roofline.hardware.cluster import Cluster
 from meshlens.roofline.workload.layout import AXES
 from meshlens.roofline.workload.models.shape import Model
+from meshlens.sharding.compiler.flags import training_flags
 
+from .command_line import Command
 from .maxtext_layout import (
     JOB_VALUES,
     OFFERED,
@@ -22,20 +25,19 @@ from .maxtext_layout import (
     piped_layers,
     read_mesh,
     read_remat,
+    unwritable,
     write_mesh,
     write_remat,
 )
 from .maxtext_model import SHAPE_KEYS, named_model, read_job, read_model, write_job, write_model
-from .plain_jax import xla_flags
-from .settings import REST, Command, Settings, existing, inverse, read_yaml, text_of, unread
+from .settings import REST, Settings, inverse, is_unknown, read_yaml, shown, text_of, trainer_data, unread
 from .trainer import Given, Launch, Reading, Run, Trainer, offload_of
-
-# Gathers MaxText's keys in its own order: `base_config`, the file, the model's file, then the command line.
-
 
 BASE = "base.yml"
 MAX_BASE_CONFIGS = 16
 _ARGUMENT = re.compile(r"([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
+_TRAINS = re.compile(r"(?i:(.*/)?maxtext[./](.*[./])?(elastic_)?(train|sft)\w*(\.py)?$)")
+_OTHER_TRAINING = re.compile(r"(?i)[._/](rl|grpo|dpo|distill)[a-z]*([._/]|$)")
 _SHARDING_KEYS = ("mesh_axes", "logical_axis_rules")
 _ENVIRONMENT_PREFIX = "M_"  # M_STEPS=10 is steps=10
 
@@ -45,38 +47,62 @@ def from_file(path: Path) -> Settings:
     return _merged(path, {}, [])
 
 
-def from_command(command: Command) -> Settings:
-    """Reads a command's `key=value` arguments, over the YAML file that it names."""
+def from_command(command: Command) -> Settings | None:
+    """Reads a command's `key=value` arguments, over the YAML file that it names. One that only decodes gives None."""
+    program = shown(command.program)
+    if "benchmark_runner" in program:
+        raise InputError(
+            "benchmark_runner takes its settings from a Python table, which meshlens never runs. Give the command "
+            "that it submits, or the recipe's run_recipe.sh."
+        )
+    if "maxtext" in program.lower() and not (
+        _TRAINS.match(program) or is_unknown(command.program) or program.endswith(".sh")
+    ):
+        return None
+    if _OTHER_TRAINING.search(program):
+        raise InputError(f"{program[-80:]} runs further models beside the one that it trains, which is not priced.")
     arguments = {
         name.removeprefix(_ENVIRONMENT_PREFIX).lower(): value
-        for name, value in command.variables.items()
+        for name, value in command.environment.items()
         if name.startswith(_ENVIRONMENT_PREFIX)
     }
-    path, skipped = None, list(command.unread)
+    path, missing, skipped = None, "", list(command.unread)
     for word in filter(None, command.arguments):
         if match := _ARGUMENT.fullmatch(word):
             arguments[match[1]] = match[2].strip("'\"")
+        elif match := _ARGUMENT.fullmatch(shown(word)):  # the script gives it under some condition
+            arguments[match[1]] = word
         elif word.endswith((".yml", ".yaml")):
-            path = command.find(word)
-            skipped += [word] * (not path and not word.endswith(BASE))
+            path = command.find(word) or _beside(
+                command.folder / BASE, shown(word).rpartition("configs/")[2].lstrip("/")
+            )
+            missing = "" if path or word.endswith((BASE, "/sft.yml")) else shown(word)
         else:
             skipped.append(word)
-    others = [
-        flag for flag in command.variables.get("XLA_FLAGS", "").split() if flag.replace("'", "") not in xla_flags()
-    ]
-    arguments["XLA_FLAGS"] = " ".join(flag for flag in others if not flag.startswith("--xla_dump"))
-    return _merged(path, arguments, skipped)
+    if missing:
+        raise InputError(f"It names {missing[-120:]}, which cannot be found. Put that beside it.")
+    flags = command.environment.get("XLA_FLAGS", "").replace("'", "").split()
+    ours = (*training_flags().split(), "--xla_dump", "--xla_tpu")
+    arguments["XLA_FLAGS"] = " ".join(flag for flag in flags if not flag.startswith(ours))
+    settings = _merged(path, arguments, skipped)
+    if program and "sft" not in program and settings.values.get("lora.enable_lora", "").lower() == "true":
+        raise InputError(
+            "lora.enable_lora does nothing in this program. Use maxtext.trainers.post_train.sft.train_sft."
+        )
+    return settings
 
 
 def _merged(path: Path | None, arguments: dict[str, str], skipped: list[str]) -> Settings:
     settings = Settings({}, named=unread(skipped))
-    files = _inherited(path, settings) if path else {}
+    files = _inherited(path) if path else {}
     for values in reversed(files.values()):
         settings.values |= {key: values[key] for key in values if not (_is_base(values) and key in _SHARDING_KEYS)}
     name = arguments.get("model_name", settings.values.get("model_name", "default"))
     if name != "default":
         _apply_model(name, files, settings)
     settings.values |= arguments
+    defaults = next(filter(_is_base, files.values()), {})
+    settings.inherited = {key for key, value in defaults.items() if settings.values.get(key) == value}
     return settings
 
 
@@ -85,26 +111,26 @@ def _is_base(values: dict[str, str]) -> bool:
     return "base_config" not in values and all(key in values for key in _SHARDING_KEYS)
 
 
-def _inherited(path: Path, settings: Settings) -> dict[Path, dict[str, str]]:
+def _inherited(path: Path) -> dict[Path, dict[str, str]]:
     """The values of a file and of each `base_config` above it. Where base.yml is absent, we know its defaults."""
     files: dict[Path, dict[str, str]] = {}
     found: Path | None = path
     while found:
-        if any(os.path.samefile(found, each) for each in files) or len(files) == MAX_BASE_CONFIGS:
-            names = " → ".join(each.name for each in [*files, found])
+        if any(os.path.samefile(found, file) for file in files) or len(files) == MAX_BASE_CONFIGS:
+            names = " → ".join(file.name for file in [*files, found])
             raise InputError(f"base_config goes round in a loop, or over {MAX_BASE_CONFIGS} deep: {names}. End it.")
         values = files[found] = read_yaml(found)
         if not (base := values.get("base_config")):
             break
-        found = _beside(found, base)
-        settings.named += unread([base] * (not found and Path(base).name != BASE))
+        if not (found := _beside(found, base)) and Path(base).name not in (BASE, "sft.yml"):
+            raise InputError(f"Its base_config {base[:200]} cannot be found. Put that beside it.")
     return files
 
 
 def _beside(file: Path, name: str) -> Path | None:
     """MaxText looks beside the file and then in its configs folder, which is the nearest above that has a base.yml."""
     above = [folder for folder in file.absolute().parents if os.path.isfile(folder / BASE)]
-    return existing(folder / name for folder in [file.parent, *above[:1]])
+    return next(filter(os.path.isfile, (folder / name for folder in [file.parent, *above[:1]])), None)
 
 
 def _apply_model(name: str, files: dict[Path, dict[str, str]], settings: Settings) -> None:
@@ -113,16 +139,18 @@ def _apply_model(name: str, files: dict[Path, dict[str, str]], settings: Setting
         for key in () if _is_base(values) else sorted(SHAPE_KEYS & values.keys()):
             settings.name(key, f"model_name={name}")
     settings.values = {key: value for key, value in settings.values.items() if key not in SHAPE_KEYS}
-    model_file = next(filter(None, (_beside(path, f"models/{name}.yml") for path in files)), None)
-    if model_file:
+    places = (_beside(path, f"{folder}/{name}.yml") for folder in ("models", "models/deprecated") for path in files)
+    if model_file := next(filter(None, places), None):
         values = read_yaml(model_file)
         settings.values |= {key: values[key] for key in values if key in SHAPE_KEYS or not named_model(name)}
+    settings.values |= {
+        key: text_of(value) for key, value in trainer_data("models")["maxtext_keys"].get(name, {}).items()
+    }
 
 
-# A whole run as MaxText's keys: the model, the job, the mesh, and how the batch goes through it.
-
-
-PROGRAM = ("python3", "-m", "maxtext.trainers.pre_train.train", "src/maxtext/configs/base.yml")
+# Only the fine-tuning program applies adapters. MaxText finds these files in its package too.
+PRETRAINING = ("python3", "-m", "maxtext.trainers.pre_train.train", "src/maxtext/configs/base.yml")
+FINE_TUNING = ("python3", "-m", "maxtext.trainers.post_train.sft.train_sft", "src/maxtext/configs/post_train/sft.yml")
 CP_STRATEGIES = {"all_gather": "all_gather", "ring": "ring", "all_to_all": "ulysses"}
 _PIPELINE_KEYS = (
     "num_layers_per_pipeline_stage",
@@ -136,11 +164,12 @@ _PIPELINE_KEYS = (
 def write(run: Run) -> Launch:
     """Returns the `key=value` arguments of a run, which go after base.yml."""
     job, layout = run.job, run.layout
-    model_keys, unset = write_model(job.model)
-    keys = model_keys | write_job(run) | write_mesh(run) | _write_batch(run)
+    keys = write_model(job.model)[0] | write_job(run) | write_mesh(run) | _write_batch(run)
+    if trainer_data("models")["maxtext_keys"].get(keys["model_name"]):
+        keys["override_model_config"] = True
     keys |= write_remat(layout, mixture=bool(job.model.experts)) | _write_settings(run)
     args = tuple(f"{key}={text_of(value)}" for key, value in keys.items())
-    return Launch(trainer="maxtext", program=PROGRAM, args=args, unset=unset)
+    return Launch(trainer="maxtext", program=FINE_TUNING if job.lora else PRETRAINING, args=args)
 
 
 def _write_batch(run: Run) -> dict[str, object]:
@@ -192,15 +221,27 @@ def read(settings: Settings, given: Given) -> Reading:
     if len(set(model.layer_kinds)) > 1:
         settings.skip("inhomogeneous_layer_cycle_interval")
     if not given.cluster_stated:
-        given = replace(given, cluster=named_cluster(settings) or given.cluster)
+        given = replace(given, cluster=named_cluster(settings) or _gpus_or_ask(settings, given))
     settings.skip("compile_topology")
     layout, cluster, gpus_stated = read_mesh(settings, given)
     job = read_job(settings, model, given.cluster)
     job |= {"model": model, "seq_len": given.seq_len or settings.count("max_target_length", 2048)}
+    if model.index_heads and job["seq_len"] > 2 * model.index_top_k:
+        raise settings.refuse("use_indexer", "has MaxText compute all of attention under a mask")
     job["batch"], layout["microbatch"] = _read_batch(settings, layout, given)
     layout |= _read_pipeline(settings, layout, model) | _read_settings(settings, layout, model)
     settings.skip(*_PIPELINE_KEYS)
     return Reading(job, layout, cluster, gpus_stated)
+
+
+def _gpus_or_ask(settings: Settings, given: Given) -> Cluster:
+    """Returns the usual GPUs for a run on GPUs. TPUs are MaxText's default, and differ too much to guess one."""
+    if "gpu" in settings.text("hardware") or settings.text("attention").startswith("cudnn"):
+        return given.cluster
+    raise InputError(
+        "It runs on TPUs, unless it sets hardware=gpu, and does not say which. Give them with --cluster, such as "
+        "--cluster=tpu-v5p or tpu-v6e, or your GPUs, such as --cluster=h100."
+    )
 
 
 def _read_batch(settings: Settings, layout: dict[str, Any], given: Given) -> tuple[int, int]:
@@ -213,8 +254,8 @@ def _read_batch(settings: Settings, layout: dict[str, Any], given: Given) -> tup
         usual = layout["pp"] * (2 if settings.values.get("pipeline_delay_activation_forwarding") == "true" else 1)
         microbatches = settings.count("num_pipeline_microbatches", REST, least=REST)
         pieces *= usual if microbatches == REST else microbatches
-        if accumulated > 1:  # each accumulated batch fills and drains the pipeline again
-            settings.name("gradient_accumulation_steps", "gradient_accumulation_steps=1")
+        if accumulated > 1:
+            raise settings.refuse("gradient_accumulation_steps", "fills and drains the pipeline several times a step")
     if not sequences or sequences % pieces:
         raise InputError(
             f"per_device_batch_size={per_device:g} makes {sequences:,} sequences on {devices:,} devices, which do not "
@@ -262,16 +303,17 @@ _TELLING_KEYS = r"(?:base_config|model_name|per_device_batch_size|max_target_len
 TRAINER = Trainer(
     name="maxtext",
     title="MaxText",
-    version="0.2.5",
+    version="0.2.7",
     stack="jax",
     job_values=JOB_VALUES,
     job_problem=job_problem,
+    unwritable=unwritable,
     values=VALUES,
     offered=OFFERED,
     limits=limits,
     caveats=caveats,
     write=write,
-    signature=re.compile(rf"{_TELLING_KEYS}=|(?i:(.*/)?maxtext[./](.*[./])?(train|sft)\w*(\.py)?$)"),
+    signature=re.compile(rf"{_TELLING_KEYS}=|{_TRAINS.pattern}|benchmarks[./]benchmark_runner"),
     suffixes=(".yml", ".yaml"),
     file_signature=re.compile(rf"^{_TELLING_KEYS}: ", re.MULTILINE),
     from_file=from_file,

@@ -17,9 +17,6 @@ from .maxtext_model import OPTIMIZERS, runs_every_expert, write_model
 from .settings import REST, Settings, inverse
 from .trainer import NODE_GPUS, Given, Run, between_domains
 
-# MaxText's mesh: each axis has a factor within a node or a TPU slice (ICI), and one between them (DCN).
-
-
 # The axis of ours that each of MaxText's is a factor of. Its experts' axis shards the other weights as FSDP does.
 OUR_AXES = {"pipeline": "pp", "data": "dp", "fsdp": "fsdp", "expert": "fsdp", "context": "cp"}
 OUR_AXES |= {"tensor": "tp", "tensor_sequence": "tp"}
@@ -156,11 +153,8 @@ def _order(settings: Settings, inside: Sizes, between: Sizes) -> tuple[str, ...]
     order = tuple(next(moved) if axis in used else axis for axis in AXES)
     for axis in [axis for axis in used if inside[axis] > 1 and between[axis] > 1][:-1]:
         theirs = next(theirs for theirs, ours in OUR_AXES.items() if ours == axis)
-        settings.name(_key("ici", theirs), f"order={'+'.join(each for each in order if each in used)}")
+        settings.name(_key("ici", theirs), f"order={'+'.join(name for name in order if name in used)}")
     return order
-
-
-# MaxText's remat policies, and the offloading of what they keep.
 
 
 POLICIES = {
@@ -198,12 +192,12 @@ _INPUT = "decoder_layer_input"
 
 def write_remat(layout: Layout, *, mixture: bool) -> dict[str, object]:
     """Returns the keys for a layout's `remat`, and for the offloading of its activations."""
-    if layout.remat == "none":  # a scan checkpoints every layer, whatever the policy is called
-        return {"remat_policy": "none", "scan_layers": False}
     kept = [output for output in TENSORS if layout.keeps(output)]
     offloads = layout.offloads("activations")
     # The named policies leave out the experts' tensors.
-    if layout.remat in POLICIES and not offloads and not (mixture and {"up", "down"} & set(kept)):
+    if layout.remat == "none" or (
+        layout.remat in POLICIES and not offloads and not (mixture and {"up", "down"} & set(kept))
+    ):
         return {"remat_policy": POLICIES[layout.remat]}
     tensors = [_INPUT] if offloads else []
     for dense, routed in map(TENSORS.__getitem__, kept):
@@ -218,12 +212,9 @@ def read_remat(settings: Settings) -> tuple[str, bool]:
     settings.skip(_INPUT, *tensors, *_FUSED.values(), *_OTHER_TENSORS)
     if remat == "custom":
         return _read_custom(settings)
-    if remat == "none" and settings.switch("scan_layers", default=True):
-        settings.name("remat_policy", "remat=full")
-        return "full", False
     if policy in _NEAR_POLICIES:
         offloads = policy.endswith("offloaded")
-        settings.name("remat_policy", f"remat={remat}" + ",offload=activations" * offloads)
+        settings.name("remat_policy", f"remat={remat},offload=activations" if offloads else f"remat={remat}")
         return remat, offloads
     return remat, False
 
@@ -252,9 +243,6 @@ def _saved(settings: Settings, *tensors: str) -> dict[str, str]:
     return {tensor: place for tensor in tensors if (place := settings.text(tensor, "remat")) != "remat"}
 
 
-# What MaxText can run, after the checks in its configs/types.py.
-
-
 JOB_VALUES = {"optimizer": tuple(OPTIMIZERS)}
 DROPLESS_MODELS = ("gpt-oss", "llama4")
 MUON_MODELS = ("llama2", "llama3", "deepseek", "kimi", "qwen3-", "gpt-oss", "gemma3")
@@ -272,6 +260,8 @@ def piped_layers(model: Model) -> int:
 
 def job_problem(job: Job, cluster: Cluster) -> str:
     """Says what MaxText lacks for a job, if anything."""
+    if job.fused_loss is False or job.ep_kernel == "deepep":
+        return "has neither --fused_loss=false nor --ep_kernel=deepep. Leave those out."
     if job.state_dtype != job.master_dtype and not job.lora:
         return "keeps the optimizer's state in the weights' dtype. Make --state_dtype and --master_dtype agree."
     model_name = write_model(job.model)[0]["model_name"]
@@ -282,6 +272,17 @@ def job_problem(job: Job, cluster: Cluster) -> str:
     if job.capacity_factor != 1 and job.dispatch != "einsum" and not runs_every_expert(job):
         return "has a capacity only with its dense dispatch. Add --dispatch=einsum, or leave --capacity_factor out."
     return ""
+
+
+def unwritable(job: Job, cluster: Cluster) -> tuple[str, ...]:
+    """Returns what no arguments give of a job."""
+    architecture, on_tpus = cluster.gpu.architecture, cluster.topology.kind == "torus"
+    lacks = {
+        "sparse attention that skips keys": job.model.index_heads,
+        "block-scaled matmuls on other chips than Blackwell": job.operands.block and architecture != "blackwell",
+        "fused attention in fp32 on GPUs": job.precision == "fp32" and job.attention == "flash" and not on_tpus,
+    }
+    return (*write_model(job.model)[1], *(part for part, lacking in lacks.items() if lacking))
 
 
 def limits(run: Run) -> Iterator[Rule]:
@@ -300,7 +301,16 @@ def limits(run: Run) -> Iterator[Rule]:
     unwrapped = np.equal(layout.remat, "none")
     yield Rule(~unwrapped | (pp == 1), "remat", lambda: "a pipeline's iterations are always checkpointed")
     yield Rule(~(unwrapped & layout.offloads("activations")), "offload", lambda: "only a remat policy can offload")
-    yield Rule((tp == 1) | (not (layout.tp_overlap and run.on_tpus)), "tp_overlap", lambda: "it is for GPUs")
+    on_amd = run.cluster.gpu.architecture == "cdna"
+    overlaps = not (run.on_tpus or on_amd or job.precision == "int8")
+    yield Rule(
+        (tp == 1) | (overlaps or not layout.tp_overlap), "tp_overlap", lambda: "it needs Transformer Engine's matmuls"
+    )
+    yield Rule(
+        (layout.microbatches(job.batch) == 1) | (pp > 1) | (not (on_amd and job.precision == "fp8")),
+        "microbatch",
+        lambda: "its fp8 on AMD's GPUs does not go with gradient accumulation",
+    )
     yield from _batch_limits(run)
     yield from _context_limits(run)
 

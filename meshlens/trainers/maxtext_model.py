@@ -16,9 +16,6 @@ from .models import changed, known_models, recognized, shipped_models, unset_dim
 from .settings import Settings, inverse, text_of
 from .trainer import Run
 
-# A model as MaxText gives it: a `model_name` or a `decoder_block`, and dimensions that change it.
-
-
 # For each part of a model: our dimension, MaxText's key, and the key's value in base.yml.
 _EVERY_MODEL = {
     "layers": ("base_num_decoder_layers", 16),
@@ -88,12 +85,14 @@ BLOCKS = {
     "qwen3_next": "qwen3-next-80b-a3b",
     "qwen3_5": "qwen3-next-80b-a3b",
     "llama4": "llama4-scout",
+    "glm5": "deepseek-v3.2",
 }
+_DENSE_BLOCKS = {"qwen3-next-80b-a3b": "qwen3.5-9b"}  # the same without experts
 
 
 def named_model(name: str) -> Model | None:
     """Returns the model that MaxText ships under a `model_name`."""
-    return shipped_models("maxtext").get(name.removesuffix("-base"))
+    return shipped_models("maxtext").get(re.sub("-(base|Instruct|pt|thinking-2507)$", "", name))
 
 
 def read_model(settings: Settings) -> Model:
@@ -103,9 +102,12 @@ def read_model(settings: Settings) -> Model:
         return changed(base, _dimensions(settings, base, defaults=False))
     if name != "default" and "decoder_block" not in settings:
         raise InputError(f"{unknown('model_name', name, shipped_models('maxtext'))} Or give it with --model.")
-    if not SHAPE_KEYS & settings.values.keys() and (missing := [each.key for each in settings.named if each.unread]):
-        raise InputError(f"It names no model, and {missing[0][:200]} cannot be found. Put it beside, or give --model.")
-    base = known_models()[settings.meaning("decoder_block", BLOCKS, "llama2")]
+    block = settings.meaning("decoder_block", BLOCKS, "llama2")
+    if settings.switch("use_indexer"):
+        block = "deepseek-v3.2"
+    elif settings.count("num_experts", 1) == 1:
+        block = _DENSE_BLOCKS.get(block, block)
+    base = known_models()[block]
     model = changed(base, _dimensions(settings, base, defaults=True))
     return recognized(replace(model, name="custom" if name == "default" else name))
 
@@ -181,16 +183,12 @@ def _overrides(model: Model, base: Model) -> dict[str, str]:
     return {key: text_of(value) for key, value in keys.items()}
 
 
-# MaxText's keys for what is trained: precision, attention, optimizer, adapters and the experts' dispatch.
-
-
 DTYPES = {"f32": "float32", "bf16": "bfloat16"}
 OPTIMIZERS = {"adamw": "adamw", "sgd": "sgd", "muon": "muon"}
 LORA_MODULES = {"q": "query", "k": "key", "v": "value", "out": "out", "gate": "wi_0", "up": "wi_1", "down": "wo"}
 FROZEN_TYPES = {"bf16": "", "fp8": "fp8", "int8": "int8", "nf4": "nf4"}
 MAX_SEGMENTS = 32  # Transformer Engine's attention needs a bound on the documents packed in a sequence
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_LIKE_FP8 = re.compile("fp8|int8")  # both double the matmuls' peak
 
 
 def write_job(run: Run) -> dict[str, object]:
@@ -211,6 +209,8 @@ def write_job(run: Run) -> dict[str, object]:
         keys |= {"sparse_matmul": False, "capacity_factor": job.capacity_factor}
     elif runs_every_expert(job):
         keys["sparse_matmul"] = False
+    elif job.model.experts and job.ep_kernel == "all_gather":
+        keys["use_ring_of_experts"] = True
     return keys
 
 
@@ -224,8 +224,11 @@ def _gpu_kernels(run: Run) -> dict[str, object]:
     keys: dict[str, object] = {"hardware": "gpu_multiprocess" if overlaps else "gpu", "attention": "dot_product"}
     if job.attention == "flash":
         keys |= {"attention": "cudnn_flash_te", "max_segments_per_seq": MAX_SEGMENTS}
-    if job.precision == "fp8":  # the recipes with delayed scaling refuse gradient accumulation
-        keys["quantization"] = "nanoo_fp8" if run.cluster.gpu.architecture == "cdna" else "te_fp8_currentscaling"
+    if job.precision == "fp8" and run.cluster.gpu.architecture == "cdna":
+        keys["quantization"] = "nanoo_fp8"
+    elif job.quantized:  # the recipes with delayed scaling refuse gradient accumulation
+        schemes = {"fp8": "te_mxfp8" if job.fp8_scaling == "block" else "te_fp8_currentscaling", "fp4": "te_nvfp4"}
+        keys["quantization"] = schemes.get(job.precision, "int8")
     if overlaps:
         keys = {"quantization": "te_no_quant"} | keys | {"te_comm_gemm_overlap": "full"}
     if job.model.experts:  # Megablox is for TPUs, and XLA may expand a plain ragged dot to a dense one
@@ -235,13 +238,14 @@ def _gpu_kernels(run: Run) -> dict[str, object]:
 
 def _tpu_kernels(job: Job) -> dict[str, object]:
     keys: dict[str, object] = {"hardware": "tpu", "attention": "flash" if job.attention == "flash" else "dot_product"}
-    return keys | ({"quantization": "fp8_full", "use_qwix_quantization": True} if job.precision == "fp8" else {})
+    scheme = "fp8_full" if job.precision == "fp8" else job.precision
+    return keys | ({"quantization": scheme, "use_qwix_quantization": True} if job.quantized else {})
 
 
 def _adapters(job: Job) -> dict[str, object]:
     keys: dict[str, object] = {"weight_dtype": "bfloat16", "lora.enable_lora": True, "lora.lora_rank": job.lora}
     if job.lora_targets != LORA_TARGETS:
-        keys["lora.lora_module_path"] = f"decoder/.*/({'|'.join(LORA_MODULES[each] for each in job.lora_targets)})"
+        keys["lora.lora_module_path"] = f"decoder/.*/({'|'.join(LORA_MODULES[target] for target in job.lora_targets)})"
     if job.frozen_dtype != "bf16":
         keys["lora.lora_weight_qtype"] = FROZEN_TYPES[job.frozen_dtype]
     return keys
@@ -256,26 +260,21 @@ def read_job(settings: Settings, model: Model, cluster: Cluster) -> dict[str, An
     if kernel != "dot_product" and not on_tpus and not kernel.startswith("cudnn"):  # Pallas's kernel, not cuDNN's
         settings.name("attention", "attention=cudnn_flash_te")
     job: dict[str, Any] = {"attention": "naive" if kernel == "dot_product" else "flash"}
-    job["precision"] = _precision(settings)
+    job |= _precision(settings)
     job["optimizer"] = settings.meaning("opt_type", inverse(OPTIMIZERS) | {"adam_pax": "adamw"}, "adamw")
     if job["optimizer"] == "sgd":  # MaxText's has no momentum
         settings.name("opt_type", "optimizer=sgd")
     return job | _state(settings) | _dispatch(settings, model, on_tpus=on_tpus)
 
 
-def _precision(settings: Settings) -> str:
-    precision = settings.meaning("dtype", _PRECISIONS, "bfloat16")
-    if precision == "fp32":
-        precision = "bf16"
-        settings.name("dtype", "precision=bf16")
-    scheme = settings.text("quantization")
+def _precision(settings: Settings) -> dict[str, str]:
+    precision, scheme = settings.meaning("dtype", _PRECISIONS, "bfloat16"), settings.text("quantization")
     settings.skip("use_qwix_quantization")
     if "quantization" not in settings or scheme == "te_no_quant":
-        return precision
-    precision = "fp8" if _LIKE_FP8.search(scheme) else precision
-    if "fp8" not in scheme:
-        settings.name("quantization", f"precision={precision}")
-    return precision
+        return {"precision": precision}
+    if not (found := re.search("int8|fp8(?!_weight)|fp4", scheme)):
+        raise settings.refuse("quantization", "is neither int8, fp8 nor fp4")
+    return {"precision": found[0]} | ({"fp8_scaling": "block"} if "mxfp8" in scheme else {})
 
 
 def _state(settings: Settings) -> dict[str, Any]:
@@ -307,10 +306,11 @@ def _dispatch(settings: Settings, model: Model, *, on_tpus: bool) -> dict[str, A
     if not model.experts:
         return {}
     if sparse:
-        if not (tokamax or (megablox and on_tpus)):  # the price is that of a grouped kernel
+        if not (
+            tokamax or settings.switch("use_te_grouped_gemm") or (megablox and on_tpus)
+        ):  # the price is that of a grouped kernel
             settings.name("megablox", "use_tokamax_gmm=true")
-        return {}
+        return {"ep_kernel": "all_gather"} if settings.switch("use_ring_of_experts") else {}
     if capacity:
         return {"dispatch": "einsum", "capacity_factor": capacity}
-    settings.name("sparse_matmul", f"capacity_factor={model.experts / model.top_k:g}")
     return {"capacity_factor": model.experts / model.top_k}

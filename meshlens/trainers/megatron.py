@@ -14,19 +14,19 @@ from meshlens.roofline.workload.layout import AXES
 from meshlens.roofline.workload.models.shape import Model
 from meshlens.roofline.workload.rules import Rule
 
+from .command_line import Command, read_flags
 from .megatron_model import SHAPE_KEYS, read_model, read_stages, write_model, write_stages
-from .settings import Command, Settings, inverse, read_flags, text_of, unread, write_flags
-from .shell import is_unknown
+from .settings import Settings, inverse, is_unknown, shown, text_of, unread
 from .trainer import Given, Launch, Reading, Run, Trainer, needs_gpus, offload_of
 
-# Megatron's flags for what is trained: precision, attention, optimizer and the experts' dispatch.
-
-
 OPTIMIZERS = {"adamw": "adam", "sgd": "sgd", "lion": "lion", "muon": "muon"}
+DISPATCHERS = {"all_to_all": "alltoall", "deepep": "flex", "all_gather": "allgather"}
 DROPOUTS = ("attention_dropout", "hidden_dropout")
 USUAL_DROPOUT = 0.1
+SMALL_SHARE = 1 / 8  # of the layers, by which a setting may differ from the price's and be only named
 MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _NEAREST_OPTIMIZERS = {"adaptive_muon": "muon", "soap": "adamw"}
+_GRAPH_FLAGS = ("cuda_graph_impl", "enable_cuda_graph", "external_cuda_graph")
 _BACKENDS = {"auto": "flash", "flash": "flash", "fused": "flash", "unfused": "naive", "local": "naive"}
 
 
@@ -37,27 +37,44 @@ def write_job(run: Run) -> dict[str, object]:
     keys: dict[str, object] = {
         "seq_length": job.seq_len,
         "max_position_embeddings": job.model.positions or job.seq_len,
-        "fp16" if job.precision == "fp16" else "bf16": True,
-        "fp8_format": job.precision == "fp8" and "hybrid",
+        "fp16" if job.precision == "fp16" else "bf16": job.precision != "fp32",
+        **_quantization_keys(run),
         "attention_backend": job.attention == "naive" and "unfused",
         **dict.fromkeys(DROPOUTS, "0"),
         "optimizer": job.optimizer != "adamw" and OPTIMIZERS[job.optimizer],
         "use_precision_aware_optimizer": narrow_state or bool(run.layout.offloads("optimizer")),
         **dict.fromkeys(MOMENTS, narrow_state and "bf16"),
         "grad_reduce_in_bf16": job.sums_dtype == "bf16",
+        "cross_entropy_loss_fusion": job.fused_loss is not False,
+        "cuda_graph_impl": job.cuda_graphs and "transformer_engine",
+        "te_rng_tracker": job.cuda_graphs,
     }
     return keys | (_dispatch_keys(run) if job.model.experts else {})
 
 
+def _quantization_keys(run: Run) -> dict[str, object]:
+    job = run.job
+    if job.precision == "fp4":
+        return {"fp4_format": "e2m1", "fp4_recipe": "nvfp4"}
+    if job.fp8_scaling == "block":
+        return {
+            "fp8_format": "e4m3",
+            "fp8_recipe": "mxfp8" if run.cluster.gpu.architecture == "blackwell" else "blockwise",
+        }
+    return {"fp8_format": job.precision == "fp8" and "hybrid"}
+
+
 def _dispatch_keys(run: Run) -> dict[str, object]:
-    """Across nodes the price has a token cross once for all its experts there, which takes DeepEP."""
-    layout, padded = run.layout, run.job.capacity_factor != 1
-    crosses = layout.ep * layout.etp > run.cluster.domain
+    """Across nodes the usual price has a token cross once for all its experts there, which takes DeepEP."""
+    job, layout = run.job, run.layout
+    padded, crosses = job.capacity_factor != 1, layout.ep * layout.etp > run.cluster.domain
+    dispatcher = DISPATCHERS[job.ep_kernel or ("deepep" if crosses and not padded else "all_to_all")]
     return {
         "moe_grouped_gemm": True,
         "moe_permute_fusion": True,
-        "moe_token_dispatcher_type": "flex" if crosses and not padded else "alltoall",
-        "moe_router_dtype": crosses and not padded and "fp32",  # DeepEP takes no other
+        "moe_token_dispatcher_type": dispatcher,
+        "moe_router_dtype": dispatcher == "flex" and "fp32",  # DeepEP takes no other
+        "moe_router_pre_softmax": job.model.top_k == 1,  # a softmax over the one chosen expert has no gradient
         "moe_expert_capacity_factor": padded and run.job.capacity_factor,
         "moe_pad_expert_input_to_capacity": padded,
     }
@@ -66,9 +83,8 @@ def _dispatch_keys(run: Run) -> dict[str, object]:
 def read_job(settings: Settings, model: Model) -> dict[str, Any]:
     """Returns the keywords of a `Job`, but for its model, its batch and its length."""
     half, brain = settings.switch("fp16"), settings.switch("bf16")
-    precision = "fp8" if settings.text("fp8_format") else "fp16" if half else "bf16"
-    if not half and not brain:  # Megatron then trains in fp32
-        settings.name("bf16", f"precision={precision}")
+    chosen = {"fp4": settings.text("fp4_format"), "fp8": settings.text("fp8_format"), "fp16": half, "bf16": brain}
+    precision = next((name for name, given in chosen.items() if given), "fp32")
     for key in DROPOUTS:
         if settings.number(key, USUAL_DROPOUT):
             settings.name(key, "0")
@@ -76,12 +92,19 @@ def read_job(settings: Settings, model: Model) -> dict[str, Any]:
     if settings.text("optimizer") in _NEAREST_OPTIMIZERS:
         settings.name("optimizer", f"optimizer={optimizer}")
     narrow_sums = settings.switch("grad_reduce_in_bf16") | (settings.text("main_grads_dtype") == "bf16")
-    job = {"precision": precision, "attention": settings.meaning("attention_backend", _BACKENDS, "auto")}
+    job: dict[str, Any] = {
+        "precision": precision,
+        "attention": settings.meaning("attention_backend", _BACKENDS, "auto"),
+    }
     job |= {
         "optimizer": optimizer,
         "state_dtype": _state_dtype(settings),
         "grad_dtype": "bf16" if narrow_sums else "f32",
+        "fused_loss": settings.switch("cross_entropy_loss_fusion"),
+        "cuda_graphs": any(settings.text(key).lower() not in ("", "none") for key in _GRAPH_FLAGS),
     }
+    if settings.text("fp8_recipe") in ("mxfp8", "blockwise") and precision == "fp8":
+        job["fp8_scaling"] = "block"
     return job | _capacity(settings, model)
 
 
@@ -105,13 +128,16 @@ def _capacity(settings: Settings, model: Model) -> dict[str, Any]:
     return {"capacity_factor": capacity if padded else min(capacity, 1)}
 
 
-# What Megatron-LM can run, after the checks of its arguments.py and its `TransformerConfig`.
-
-
 ATTENTION_KEPT = "qkv+attn+out"  # what is left when the MLPs alone are recomputed
 PIPELINE_INSIDE = ("dp", "fsdp", "pp", "cp", "tp")
 
-JOB_VALUES = {"optimizer": tuple(OPTIMIZERS), "master_dtype": ("f32",), "dispatch": ("gather",), "lora": (0,)}
+JOB_VALUES: dict[str, tuple[Any, ...]] = {
+    "optimizer": tuple(OPTIMIZERS),
+    "master_dtype": ("f32",),
+    "dispatch": ("gather",),
+    "lora": (0,),
+}
+JOB_VALUES |= {"precision": ("bf16", "fp16", "fp8", "fp4", "fp32")}
 VALUES = {
     "schedule": ("1f1b",),
     "remat": ("none", "selective", ATTENTION_KEPT, "full"),
@@ -146,6 +172,11 @@ def limits(run: Run) -> Iterator[Rule]:
         (cp == 1) | np.not_equal(layout.cp_kind, "ring") | (not model.window_layers),
         "cp_kind",
         lambda: "Transformer Engine's ring has no sliding window",
+    )
+    yield Rule(
+        (cp == 1) | np.equal(layout.cp_kind, "all_gather") | (not model.index_heads),
+        "cp_kind",
+        lambda: "sparse attention has only all_gather",
     )
     yield Rule((layout.fsdp == 1) | (job.optimizer in ("adamw", "sgd")), "fsdp", lambda: "it has only Adam and SGD")
     yield Rule((layout.fsdp == 1) | (layout.order == AXES), "order", lambda: "FSDP needs the usual order")
@@ -183,9 +214,6 @@ def caveats(run: Run) -> Iterator[Rule]:
     )
 
 
-# A whole run as Megatron's flags: the model, the job, the mesh, and how memory is saved.
-
-
 SIZES = {"tp": "tensor_model_parallel_size", "pp": "pipeline_model_parallel_size", "cp": "context_parallel_size"}
 CP_TYPES = {"ring": "p2p", "all_gather": "all_gather", "all_to_all": "a2a"}
 _STRATEGIES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
@@ -198,20 +226,26 @@ def _flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+def _words(flag: str, value: object) -> list[str]:
+    values = text_of(value).split()
+    return [flag] if values == ["true"] else [f"{flag}={values[0]}"] if len(values) == 1 else [flag, *values]
+
+
 def write(run: Run) -> Launch:
     """Returns the flags of a run, which go beside those for its data, tokenizer and learning rate."""
     job, layout = run.job, run.layout
-    model_keys, unset = write_model(job.model)
+    model_keys = write_model(job.model)[0]
     keys: dict[str, object] = {key: getattr(layout, axis) for axis, key in SIZES.items()}
     keys |= {"micro_batch_size": layout.microbatch, "global_batch_size": job.batch}
     keys |= _parallel_keys(run) | _sharding_keys(run) | _memory_keys(run) | model_keys | write_job(run)
     keys |= write_stages(job.model.layers, layout) if layout.pp > 1 else {}
-    args = write_flags({_flag(key): text_of(value) for key, value in keys.items() if value})
-    # Megatron orders its TP and CP traffic before the matmuls by allowing one queue, which FSDP cannot work with.
-    one_queue = layout.tp * layout.cp > 1 and layout.fsdp == 1
+    args = [word for key, value in keys.items() if value for word in _words(_flag(key), value)]
+    # Megatron orders its TP and CP traffic before the matmuls by allowing one queue, which FSDP cannot work with
+    # and Blackwell does not need.
+    one_queue = layout.tp * layout.cp > 1 and layout.fsdp == 1 and run.cluster.gpu.architecture != "blackwell"
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if one_queue else {}
     program = (*run.torchrun, "pretrain_gpt.py")
-    return Launch(trainer="megatron", program=program, args=tuple(args), environment=environment, unset=unset)
+    return Launch(trainer="megatron", program=program, args=tuple(args), environment=environment)
 
 
 def _parallel_keys(run: Run) -> dict[str, object]:
@@ -255,11 +289,13 @@ def _memory_keys(run: Run) -> dict[str, object]:
 
 
 def _mlp_modules(model: Model) -> list[str]:
-    return ["mlp"] * bool(model.mlp_layers) + ["moe"] * bool(model.moe_layers)
+    return [module for module, layers in (("mlp", model.mlp_layers), ("moe", model.moe_layers)) if layers]
 
 
 def from_command(command: Command) -> Settings:
     """Reads the flags of a command."""
+    if re.search("pretrain_(bert|t5|vlm|mamba|hybrid|retro|vision|ict)|train_rl", command.program):
+        raise InputError(f"{shown(command.program)[-60:]} trains no GPT, and only pretrain_gpt.py is priced.")
     flags, others = read_flags(command.arguments)
     return Settings(flags, _flag, unread([*command.unread, *filter(is_unknown, others)]))
 
@@ -270,7 +306,7 @@ def read(settings: Settings, given: Given) -> Reading:
     settings.skip(*SHAPE_KEYS, "seq_length", "global_batch_size")
     layout: dict[str, Any] = {axis: settings.count(key, 1) for axis, key in SIZES.items()}
     replica = layout["tp"] * layout["pp"] * layout["cp"]
-    layout |= _read_parallel(settings, layout, model, given)
+    layout |= _read_parallel(settings, layout, model)
     gpus = given.gpus_for(math.lcm(replica, layout["pp"] * layout["ep"] * layout["etp"]))
     if gpus % replica:
         raise InputError(f"Its tp × pp × cp takes {replica:,} GPUs, which do not divide {gpus:,}. Give another --gpus.")
@@ -279,6 +315,10 @@ def read(settings: Settings, given: Given) -> Reading:
     layout |= {"microbatch": settings.count("micro_batch_size"), "remat": _read_remat(settings, model, layout["pp"])}
     layout |= {"offload": _read_offload(settings, model), "loss_chunks": 1}
     job = read_job(settings, model) | {"model": model, "seq_len": given.seq_len or settings.count("seq_length")}
+    kernels = inverse(DISPATCHERS) | {"alltoall_seq": "all_to_all"}
+    kernel, group = settings.meaning("moe_token_dispatcher_type", kernels, "allgather"), layout["ep"] * layout["etp"]
+    if model.experts and group > 1 and kernel != ("deepep" if group > given.cluster.domain else "all_to_all"):
+        job["ep_kernel"] = kernel
     job["batch"] = given.batch or settings.count("global_batch_size", layout["microbatch"] * ranks)
     return Reading(job, layout, given.cluster, bool(given.gpus))
 
@@ -303,18 +343,13 @@ def _read_sharding(settings: Settings, ranks: int) -> dict[str, int]:
     return {"dp": replicas, "fsdp": ranks // replicas, "zero": 1 if outer and replicas > 1 else zero}
 
 
-def _read_parallel(settings: Settings, layout: dict[str, Any], model: Model, given: Given) -> dict[str, Any]:
+def _read_parallel(settings: Settings, layout: dict[str, Any], model: Model) -> dict[str, Any]:
     ep, etp = (
         settings.count("expert_model_parallel_size", 1),
         settings.count("expert_tensor_parallel_size", layout["tp"]),
     )
     if model.experts and etp not in (1, layout["tp"]):
-        etp = 1
-        settings.name("expert_tensor_parallel_size", "etp=1")
-    dispatcher = settings.text("moe_token_dispatcher_type", "allgather")
-    assumed = "flex" if ep * etp > given.cluster.domain else "alltoall"
-    if model.experts and ep * etp > 1 and dispatcher not in ("flex", assumed):
-        settings.name("moe_token_dispatcher_type", f"--moe-token-dispatcher-type={assumed}")
+        raise settings.refuse("expert_tensor_parallel_size", "splits each expert over other GPUs than those of tp")
     kinds = set(settings.items("cp_comm_type", "p2p"))
     cp_kind = (inverse(CP_TYPES) | {"allgather": "all_gather"}).get(kinds.pop() if len(kinds) == 1 else "")
     if not cp_kind and layout["cp"] > 1:
@@ -341,8 +376,11 @@ def _read_remat(settings: Settings, model: Model, pp: int) -> str:
         remat, modules = "selective", modules | {"moe"}
     if remat == "full":
         # `uniform` keeps the input of every so many layers, and `block` recomputes only so many of a stage.
-        if layers != 1 if method == "uniform" else layers * pp < model.layers:
-            remat = "none" if method == "block" and 2 * layers * pp < model.layers else "full"
+        share = layers * pp / model.layers if method == "block" else 1
+        if SMALL_SHARE < share < 1 - SMALL_SHARE:
+            raise settings.refuse("recompute_num_layers", "checkpoints only some of the layers")
+        if layers != 1 if method == "uniform" else share < 1:
+            remat = "none" if share <= SMALL_SHARE else "full"
             settings.name("recompute_num_layers", f"remat={remat}")
     elif modules - {"core_attn"}:
         remat = (
@@ -356,6 +394,8 @@ def _read_remat(settings: Settings, model: Model, pp: int) -> str:
 def _read_offload(settings: Settings, model: Model) -> str:
     on_host, layers = settings.switch("optimizer_cpu_offload"), settings.count("cpu_offloading_num_layers", 0, least=0)
     most = 2 * layers >= model.layers - 1 and layers > 0
+    if SMALL_SHARE < layers / model.layers < 1 - SMALL_SHARE and layers < model.layers - 2:
+        raise settings.refuse("cpu_offloading_num_layers", "offloads only some of the layers")
     if 0 < layers < model.layers - 2:
         settings.name("cpu_offloading_num_layers", f"offload={offload_of(activations=most)}")
     return offload_of(optimizer=on_host, master=on_host, activations=most)
@@ -364,10 +404,11 @@ def _read_offload(settings: Settings, model: Model) -> str:
 TRAINER = Trainer(
     name="megatron",
     title="Megatron",
-    version="Core 0.19",
+    version="Core 0.21",
     stack="megatron",
     job_values=JOB_VALUES,
     job_problem=job_problem,
+    unwritable=lambda job, _: write_model(job.model)[1],
     values=VALUES,
     offered=OFFERED,
     limits=limits,

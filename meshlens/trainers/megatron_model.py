@@ -19,9 +19,6 @@ from meshlens.roofline.workload.schedules import ceil_div
 from .models import differences, known_models, recognized, unset_dimensions
 from .settings import Settings, text_of
 
-# Megatron's two small languages for layers: which ones are of a kind, and which stage each one is on.
-
-
 MAX_CHARACTERS = 4 * MAX_LAYERS
 _REPEATS = (re.compile(r"\(([^()]+)\)\*(\d{1,4})"), re.compile(r"(.)\*(\d{1,4})"))
 _UNEVEN_ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
@@ -44,7 +41,7 @@ def read_mixture(settings: Settings, layers: int) -> str:
 
 def layer_list(kinds: tuple[str, ...], kind: str) -> str:
     """Returns the expression that marks the layers of one kind, such as `[1,0]*12` or `[0]*3+[1]*58`."""
-    marks = [str(int(each == kind)) for each in kinds]
+    marks = [str(int(name == kind)) for name in kinds]
     runs = [f"[{mark}]*{len(list(run))}" for mark, run in groupby(marks)]
     period = next(size for size in range(1, len(marks) + 1) if marks[:size] * (len(marks) // size) == marks)
     return min("+".join(runs), f"[{','.join(marks[:period])}]*{len(marks) // period}", key=len)
@@ -78,7 +75,7 @@ def _evaluate(node: ast.expr) -> Any:
         case ast.BinOp(left=left, op=ast.Add() | ast.Mult() as sign, right=right):
             first, second = _evaluate(left), _evaluate(right)
             combine = operator.add if isinstance(sign, ast.Add) else operator.mul
-            if combine(*(len(each) if isinstance(each, list) else each for each in (first, second))) <= MAX_LAYERS:
+            if combine(*(len(side) if isinstance(side, list) else side for side in (first, second))) <= MAX_LAYERS:
                 return combine(first, second)
     raise ValueError("not a list of layers")
 
@@ -138,9 +135,6 @@ def _chunks(text: str, pp: int) -> list[int]:
     return chunks
 
 
-# A model as Megatron's flags give it: every dimension by itself, over the defaults of GPT-3.
-
-
 Table = dict[str, tuple[str, int | None]]
 
 # Our dimension and Megatron's key, with the key's default where it has a fixed one.
@@ -173,7 +167,7 @@ ffn_hidden_size kv_channels group_query_attention num_query_groups multi_latent_
 untie_embeddings_and_output_weights disable_bias_linear add_qkv_bias qk_layernorm softmax_type vocab_size
 padded_vocab_size position_embedding_type use_rotary_position_embeddings max_position_embeddings window_size
 window_attn_skip_freq experimental_attention_variant linear_attention_freq num_experts moe_ffn_hidden_size
-moe_layer_freq moe_shared_expert_intermediate_size
+no_rope_fusion moe_layer_freq moe_shared_expert_intermediate_size
 """
 # Flags that only shape the model, or some other kind of model.
 SHAPE_KEYS = (
@@ -218,7 +212,7 @@ def _counts(settings: Settings, table: Table) -> dict[str, Any]:
 def _attention(settings: Settings, layers: int) -> dict[str, Any]:
     if settings.switch("multi_latent_attention"):
         found = _counts(settings, LATENT)
-        found["nope_dim"] *= found["nope_dim"] != found["head_dim"]
+        found["nope_dim"] = 0 if found["nope_dim"] == found["head_dim"] else found["nope_dim"]
     else:
         found = {"qk_norm": "head" if settings.switch("qk_layernorm") else "none"}
         found |= {"head_dim": settings.count("kv_channels")} if "kv_channels" in settings else {}
@@ -292,11 +286,12 @@ def _attention_keys(model: Model) -> dict[str, object]:
     else:
         grouped = model.kv_heads < model.heads
         keys |= {"kv_channels": model.head_dim, "group_query_attention": grouped}
-        keys["num_query_groups"] = model.kv_heads * grouped
+        keys["num_query_groups"] = model.kv_heads if grouped else 0
     for variant, table in VARIANTS.items():
         if getattr(model, next(iter(table))):
             keys["experimental_attention_variant"] = variant
             keys |= {key: getattr(model, ours) for ours, (key, _) in table.items()}
+    keys["no_rope_fusion"] = bool(model.index_heads)  # which sparse attention lacks
     if model.linear_heads:
         keys["linear_attention_freq"] = layer_list(model.attention_kinds, "linear")
     elif model.window_layers:

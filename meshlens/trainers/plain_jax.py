@@ -3,41 +3,40 @@
 import math
 from typing import Any
 
+from meshlens.roofline.pricing.step import RESERVED_BYTES
 from meshlens.roofline.workload.layout import OUTPUTS, Layout
-from meshlens.sharding.compiler.flags import XLA_FLAGS
+from meshlens.sharding.compiler.flags import training_flags
 
 from .trainer import Run, between_domains
 
-USUAL_MEMORY_PERCENT, MOST_MEMORY_PERCENT = 75, 97  # what JAX takes of a GPU by default, and what leaves NCCL room
-SPARE_MEMORY_PERCENT = 5
+FRACTION = "XLA_CLIENT_MEM_FRACTION"
+USUAL_MEMORY_PERCENT = 75  # what JAX takes of a GPU by default
+ADVISED_MEMORY_PERCENT = 90  # NVIDIA's JAX-Toolbox, in GPU_performance.md
+SPARE_MEMORY = 0.1  # over the predicted need, which is about the error of that prediction
 WIDTH = 100  # of the code
 
 Axes = tuple[str, ...]
 
 
 def xla_environment(run: Run, memory_bytes: float) -> dict[str, str]:
-    """Returns the variables under which JAX on GPUs runs as priced, with room for `memory_bytes` on each."""
+    """Returns the variables under which JAX on GPUs runs as priced, with room for `memory_bytes` on each.
+
+    The memory fraction is left to JAX wherever its default is enough, since from JAX 0.12.1 that pool can grow and one
+    of a stated size cannot. Otherwise it is the advised one or what the run needs, and never takes NCCL's room.
+    """
     if run.on_tpus:
         return {}
-    fraction = memory_fraction(run, memory_bytes)
-    return {"XLA_FLAGS": " ".join(xla_flags()), "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{fraction:.2f}"}
-
-
-def xla_flags() -> list[str]:
-    """Returns `XLA_FLAGS` as the variable of that name takes them."""
-    return [f"--{name}={str(value).lower()}" for name, value in XLA_FLAGS.items()]
-
-
-def memory_fraction(run: Run, memory_bytes: float) -> float:
-    """Returns the share of a GPU that JAX has to be allowed: what the run needs, with a little to spare."""
-    needed = min(math.ceil(100 * memory_bytes / run.cluster.gpu.memory_bytes), 99)
-    return max(USUAL_MEMORY_PERCENT, needed, min(needed + SPARE_MEMORY_PERCENT, MOST_MEMORY_PERCENT)) / 100
+    total = run.cluster.gpu.memory_bytes
+    needed = math.ceil(100 * memory_bytes * (1 + SPARE_MEMORY) / total)
+    percent = min(max(needed, ADVISED_MEMORY_PERCENT), math.floor(100 * (1 - RESERVED_BYTES / total)))
+    fraction = {FRACTION: f"{percent / 100:.2f}"} if min(needed, percent) > USUAL_MEMORY_PERCENT else {}
+    return {"XLA_FLAGS": training_flags()} | fraction
 
 
 def jax_code(run: Run) -> str:
     """Returns Python that defines `mesh`, `specs`, `remat_policy` and `microbatches`."""
     layout = run.layout
-    specs = [line for each in _specs(run) for line in _spec_lines(*each)]
+    specs = [line for spec in _specs(run) for line in _spec_lines(*spec)]
     microbatches = f"microbatches = {layout.microbatches(run.job.batch)}"
     sequences = layout.microbatch * layout.dp * layout.fsdp
     return "\n".join(
@@ -95,7 +94,7 @@ def _specs(run: Run) -> list[tuple[str, list[Axes], str]]:
     )
     specs = [
         ("tokens", [dp + fsdp, cp], "[batch, length]"),
-        ("residual", [dp + fsdp, cp + tp * bool(layout.sp), ()], "[batch, length, d_model]"),
+        ("residual", [dp + fsdp, cp + tp if layout.sp else cp, ()], "[batch, length, d_model]"),
         ("hidden", [dp + fsdp, cp, tp], "[batch, length, heads or d_ff]"),
         ("table", [tp, fsdp], "[vocab, d_model]"),
         ("w_in", [pp, fsdp, tp], "[layers, d_model, heads or d_ff]"),
@@ -103,7 +102,7 @@ def _specs(run: Run) -> list[tuple[str, list[Axes], str]]:
     ]
     if run.job.model.experts:
         ep = tuple(name for name in names if name.endswith("_ep"))
-        shards, split = tuple(name for name in fsdp if name not in ep), tp * (layout.etp > 1)
+        shards, split = tuple(name for name in fsdp if name not in ep), tp if layout.etp > 1 else ()
         specs.append(("experts_in", [pp, ep, shards, split], "[layers, experts, d_model, d_ff]"))
         specs.append(("experts_out", [pp, ep, split, shards], "[layers, experts, d_ff, d_model]"))
     if layout.zero == 1:
@@ -148,7 +147,7 @@ def _quoted(name: str) -> str:
 
 
 def _tuple(names: Any) -> str:
-    return f"({', '.join(map(_quoted, names))}{',' * (len(names) == 1)})"
+    return f"({', '.join(map(_quoted, names))}{',' if len(names) == 1 else ''})"
 
 
 def _entry(axes: Axes) -> str:

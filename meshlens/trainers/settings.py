@@ -1,28 +1,51 @@
-"""A trainer's settings as flat keys, from YAML, TOML or the command that launches it."""
+"""A trainer's keys and values as text, from YAML or TOML, with a record of which ones the price follows."""
 
-import os
 import re
-import shlex
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase, translate
 from functools import cache
 from itertools import accumulate
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from meshlens.roofline.errors import InputError, unknown
 from meshlens.roofline.io import DATA, read_text
 from meshlens.roofline.units import parse_count, parse_number, parse_switch
 
-from .shell import Script, is_unknown, read_script, shown
-
+MAX_CONFIG_BYTES = 300_000  # MaxText's base.yml has 140,000, and what torchtitan prints of a large model 160,000
+MAX_VALUES = 50_000  # once YAML's aliases are written out
+MAX_DEPTH, MAX_DOTS = 32, 200
 REST = -1  # the size of an axis that takes the devices which the others leave
+
+# What only running a script could tell stays in a value as its source text, moved to Unicode's private plane, where no
+# later parsing or splitting can see into it.
+_HIDE = {code: 0xF0000 + code for code in range(128)}
+ANY_COUNT = "\U000f0080"  # marks an unknown that may be any number of words, or none
+UNKNOWN = re.compile(f"[\U000f0000-{ANY_COUNT}]")
+_SHOW = {hidden: code for code, hidden in _HIDE.items()} | {ord(ANY_COUNT): None}
+
 _EMPTY = ("", "none", "null", "~")
 _OFF = (*_EMPTY, "false", "0", "-1")
+_PLAIN_TAGS = ("str", "int", "float", "bool", "null", "seq", "map", "merge", "value", "timestamp")
 
 T = TypeVar("T")
+
+
+def as_unknown(source: str) -> str:
+    """Returns text that stands for the value of `source`, such as `$(hostname)`, which only a run could tell."""
+    return source.translate(_HIDE)
+
+
+def is_unknown(value: str) -> bool:
+    """Says whether any part of a value is unknown."""
+    return bool(UNKNOWN.search(value))
+
+
+def shown(value: str) -> str:
+    """Returns a value for people to read, with its unknown parts as the script writes them."""
+    return value.translate(_SHOW)
 
 
 class Unmodelled(NamedTuple):
@@ -58,6 +81,7 @@ class Settings:
         named: What has been found so far that the price does not follow.
         used: The keys that have been read.
         defaults: What the trainer takes for those of them that were left out.
+        inherited: The keys whose values come from the trainer's own file of defaults.
     """
 
     values: dict[str, str]
@@ -65,6 +89,7 @@ class Settings:
     named: list[Unmodelled] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
     defaults: dict[str, str] = field(default_factory=dict)
+    inherited: set[str] = field(default_factory=set)
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key, "").lower() not in _EMPTY
@@ -76,9 +101,9 @@ class Settings:
             self.defaults[key] = default or self.defaults.get(key, "")
             return default
         if is_unknown(value := self.values[key]):
+            what = "may or may not be given" if _is_argument(key, value) else f"is {shown(value)[:60]}"
             raise InputError(
-                f"{self.spell(key)} is {shown(value)[:60]}, which only running the script could tell. "
-                "Write its value in the file."
+                f"{self.spell(key)} {what}, which only running the script could tell. Write its value in the file."
             )
         return value
 
@@ -100,7 +125,8 @@ class Settings:
 
     def switch(self, key: str, default: bool = False) -> bool:
         """Returns whether a switch is on."""
-        if is_unknown(value := self.values.get(key, "")) and self.spell(key).startswith("--"):
+        value = self.values.get(key, "")
+        if is_unknown(value) and self.spell(key).startswith("--") and not _is_argument(key, value):
             self.used.add(key)
             self.named.append(Unmodelled(shown(value), unread=True))  # such a flag takes no value, so this is not one
             return True
@@ -129,14 +155,34 @@ class Settings:
         value = self.values.get(key, self.defaults.get(key) or None)
         self.named.append(Unmodelled(self.spell(key), value and shown(value), priced_as))
 
+    def refuse(self, key: str, effect: str) -> InputError:
+        """Returns the error for a setting that changes the cost by more than a price's range, and is not modelled."""
+        value = shown(self.values.get(key, self.defaults.get(key, "")))[:60]
+        said = self.spell(key) if value == "true" and self.spell(key).startswith("--") else f"{self.spell(key)}={value}"
+        return InputError(f"{said} {effect}, which meshlens cannot price. Take it out to price the run without it.")
+
     def unmodelled(self, trainer: str) -> tuple[Unmodelled, ...]:
-        """Returns what was named, then every key that was not read, unless it is known to leave the cost alone."""
-        left = [
-            Unmodelled(self.spell(key), shown(value), unread=is_unknown(value))
-            for key, value in self.values.items()
-            if key not in self.used and not _as_priced(trainer, key, value)
-        ]
-        return tuple(dict.fromkeys([*self.named, *left]))
+        """Returns what was named, then each unread key that is neither harmless nor at its default.
+
+        Raises:
+            InputError: For such a key that the trainer's data file lists as `refused`.
+        """
+        left = list(self.named)
+        for key, value in self.values.items():
+            effect, usual = (_look_up(trainer, table, key) for table in ("refused", "usual"))
+            is_default = _plain(value) in (usual.split("|") if usual else _OFF)
+            if key in self.used or is_default:
+                continue
+            if effect:
+                raise self.refuse(key, effect)
+            if not _harmless(trainer).match(key) and (usual or key not in self.inherited):
+                left.append(Unmodelled(self.spell(key), shown(value), unread=is_unknown(value)))
+        return tuple(dict.fromkeys(left))
+
+
+def _is_argument(key: str, value: str) -> bool:
+    """Whether an unknown value stands for the whole argument, which a script adds under some condition."""
+    return shown(value).lstrip("-").replace("-", "_").partition("=")[0] == key
 
 
 def inverse(table: Mapping[str, str]) -> dict[str, str]:
@@ -155,12 +201,10 @@ def trainer_data(name: str) -> dict[str, Any]:
     return tomllib.loads((DATA / "trainers" / f"{name}.toml").read_text(encoding="utf-8"))
 
 
-def _as_priced(trainer: str, key: str, value: str) -> bool:
-    """Whether a key that was not read hardly changes the cost, or has the value that the price assumes."""
-    if _harmless(trainer).match(key):
-        return True
-    usual = (text_of(values) for keys, values in trainer_data(trainer)["usual"].items() if fnmatchcase(key, keys))
-    return _plain(value) in next((values.split("|") for values in usual), _OFF)
+def _look_up(trainer: str, table: str, key: str) -> str:
+    """Returns a key's entry in a table of the trainer's data file, whose keys are patterns."""
+    entries = trainer_data(trainer)[table].items()
+    return next((text_of(entry) for pattern, entry in entries if fnmatchcase(key, pattern)), "")
 
 
 @cache
@@ -172,15 +216,6 @@ def _plain(text: str) -> str:
     """One spelling for equal values, such as `1.0` and `1`, or `[a, b]` and `a,b`."""
     text = re.sub(r"[\s\[\]'\"]", "", text.lower())
     return re.sub(r"^(-?\d+)\.0*$", r"\1", text)
-
-
-# Reads YAML and TOML as flat keys and text, within limits that no trainer's file comes near.
-
-
-MAX_CONFIG_BYTES = 300_000  # MaxText's base.yml, the largest by far, has 80,000
-MAX_VALUES = 50_000  # once YAML's aliases are written out
-MAX_DEPTH, MAX_DOTS = 32, 200
-_PLAIN_TAGS = ("str", "int", "float", "bool", "null", "seq", "map", "merge", "value", "timestamp")
 
 
 def read_config_text(path: Path) -> str:
@@ -232,7 +267,7 @@ def read_yaml(path: Path) -> dict[str, str]:
 
 def _children(node: Any) -> list[Any]:
     if node.id == "mapping":
-        return [each for pair in node.value for each in pair]
+        return [child for pair in node.value for child in pair]
     return node.value if node.id == "sequence" else []
 
 
@@ -263,119 +298,3 @@ def _yaml_values(mapping: Any, prefix: str, path: Path) -> Iterator[tuple[str, s
 
 def _yaml_text(node: Any) -> str:
     return node.value if node.id == "scalar" else ",".join(map(_yaml_text, _children(node)))
-
-
-# Finds the command that launches a trainer in a script, and reads its flags and its GPU count.
-
-
-_FLAG = re.compile(r"--[A-Za-z]")
-_BARE_ARGUMENTS = re.compile(r"(?:\s|#.*\n)*+(?:--[A-Za-z]|(?:[a-z][\w.]*+=\S*+\s*+)++$)")
-_PROGRAM = re.compile(r".*\.(py|sh)|(?i:maxtext|torchtitan)(\.\w+)+")
-# An unknown word of this look stands for arguments of its own, not for the value of the flag before it.
-_MORE_ARGUMENTS = re.compile(r"--.*|\$\{?([@*]|\w*(args|opts|options|flags|params|overrides)\b).*", re.IGNORECASE)
-_ENVIRONMENTS = re.compile(r"activate|conda|bashrc|profile")
-
-
-@dataclass(frozen=True)
-class Command:
-    """The command that launches a trainer.
-
-    Attributes:
-        launcher: The words before the trainer's program, such as `torchrun` and its flags.
-        arguments: The words after it.
-        variables: The script's variables.
-        folder: Where the script is.
-        unread: Parts of the script that may bear on the run and could not be read.
-    """
-
-    launcher: list[str]
-    arguments: list[str]
-    variables: dict[str, str]
-    folder: Path
-    unread: list[str] = field(default_factory=list)
-
-    @property
-    def gpus(self) -> int | None:
-        """The GPUs that the launcher or the `#SBATCH` lines ask for, if they say."""
-        flags = read_flags(self.launcher + self.arguments)[0]
-        per_node = _count(flags.get("nproc_per_node"), self.variables.get("SLURM_GPUS_ON_NODE"))
-        nodes = _count(flags.get("nnodes", self.variables.get("SLURM_NNODES", "1")))
-        return per_node * nodes if per_node and nodes else _count(self.variables.get("NGPU"))
-
-    def find(self, name: str) -> Path | None:
-        """Finds a file that the command names, by as much of its path as exists beside the script or here."""
-        parts = PurePosixPath(shown(name).replace("\\", "/")).parts[-16:]
-        tails = (Path(*parts[start:]) for start in range(len(parts)))
-        return existing(folder / tail for tail in tails for folder in (self.folder, Path()))
-
-
-def existing(paths: Iterable[Path]) -> Path | None:
-    """Returns the first of `paths` that is a plain file."""
-    return next(filter(os.path.isfile, paths), None)
-
-
-def _count(*texts: str | None) -> int | None:
-    """The first of `texts` that starts with a count as a word of its own."""
-    matches = (re.match(r"[1-9][0-9]{0,8}(?!\S)", text or "") for text in texts)
-    return next((int(match[0]) for match in matches if match), None)
-
-
-def script_of(text: str) -> Script:
-    """Reads a script, or a plain list of arguments, which may run over many lines and needs no quotes."""
-    if not _BARE_ARGUMENTS.match(text) or "$" in text:
-        return read_script(text)
-    try:
-        return Script([[word.strip() for word in shlex.split(text, comments=True)]], {}, [])
-    except ValueError as error:
-        raise InputError(f"The arguments cannot be read: {error}. Check their quotes.") from None
-
-
-def find_command(script: Script, signature: re.Pattern[str], folder: Path) -> Command | None:
-    """Returns the script's last command with a word that matches `signature`.
-
-    A script that only collects arguments, and launches nothing, gives all of them as one command.
-    """
-    launches = [words for words in script.commands if not _FLAG.match(words[0]) and any(map(signature.match, words))]
-    skipped = [name for name in script.sourced if not _ENVIRONMENTS.search(name)]
-    if launches:
-        *earlier, words = launches
-        stray = [each for each in script.commands if _FLAG.match(each[0])]  # after a line that lacks its backslash
-        skipped += [" ".join(each) for each in [*earlier, *stray] if each != words]
-    else:
-        words = [word for each in script.commands for word in each]
-        for name, value in script.variables.items():
-            words += value.split() if _FLAG.match(value.strip()) else [f"{name}={value}"] * name.islower()
-        if not any(map(signature.match, words)):
-            return None
-    first_flag = next(at for at, word in enumerate(words) if signature.match(word))
-    start = max((at + 1 for at, word in enumerate(words[: first_flag + 1]) if _PROGRAM.fullmatch(word)), default=0)
-    more = [word for word in words[start:] if is_unknown(word) and _MORE_ARGUMENTS.fullmatch(shown(word))]
-    more = [word for word in more if not _FLAG.match(word)]
-    arguments = [word for word in words[start:] if word not in more]
-    return Command(words[:start], arguments, script.variables, folder, skipped + more)
-
-
-def read_flags(words: Iterable[str]) -> tuple[dict[str, str], list[str]]:
-    """Reads `--a-b=1 --c 2 3 --d` as `{"a_b": "1", "c": "2 3", "d": "true"}`, and returns the other words too."""
-    flags: dict[str, list[str]] = {}
-    others: list[str] = []
-    values = others
-    for word in words:
-        if _FLAG.match(word):
-            key, *given = re.split(r"[= ]", word[2:], maxsplit=1)
-            flags[key.replace("-", "_")] = given
-            values = others if given else given
-        elif is_unknown(word) and values:
-            others.append(word)
-        else:
-            values.append(word)
-    return {key: " ".join(given).strip("'\"") if given else "true" for key, given in flags.items()}, others
-
-
-def write_flags(flags: dict[str, str]) -> list[str]:
-    """The inverse of `read_flags`, for keys that are spelt as the trainer wants them."""
-    words = []
-    for key, value in flags.items():
-        values = value.split()
-        words += [key] if value == "true" else [f"{key}={value}"] if len(values) == 1 else [key, *values]
-    return words

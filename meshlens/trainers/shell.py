@@ -1,498 +1,523 @@
-"""Finds the commands of a shell script by interpreting its text. Nothing in it is run."""
+"""Finds the commands that a Bash script would run, from its text alone. Nothing in it is ever run.
 
-import ast
-import operator
+This is abstract interpretation. Each command takes a `Scope`, and gives one for its success and one for its failure.
+Where the text cannot tell which happens, both are followed, and the values in which they differ become unknown.
+"""
+
+import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from meshlens.roofline.errors import InputError
 
-# Cuts a shell script into statements, and those into words that keep their quotes.
+from .settings import ANY_COUNT, as_unknown, is_unknown, read_config_text, shown
+from .shell_syntax import ArrayAssignment, Node, SimpleCommand, parse
+from .shell_words import Scope, Truth, Variable, unknown_variable
 
+MAX_ROUNDS = 64  # of a `while` loop, after which what it changes is unknown
+COMMAND_COST = 20  # what following one command counts towards the limit on a script's expansion
 
-JOINERS = ("&&", "||", "|")
-_ENDINGS = (";;", ";", "&", "(", ")", "\n")
-# A blank after a line's last backslash is a slip that editors hide, so the line still continues.
-_BLANK = re.compile(r"(?:[^\S\n]|\\[^\S\n]*\n)+|#.*")
-_OPERATOR = re.compile(r";;|&&|\|\||[;&|)\n]|\((?!\()")
-_REDIRECTION = re.compile(r"(?:\d{0,2}(?:<<<|<<-?|>>|[<>]&?)|&>>?)[^\S\n]*")
-_LITERAL = re.compile(r"[^\s;&|()<>'\"`$\\]+|\\(?![^\S\n]*\n).|\\\n(?=\w)")
-_OPENING = re.compile(r"\$[({]|[\"'`]")
-_ARRAY = re.compile(r"\w+\+?=")
-_CLOSING = {"(": ")", "{": "}"}
-
-
-class ArrayAssignment(NamedTuple):
-    """The assignment `NAME=(a b c)`, where `target` is `NAME=` or `NAME+=`."""
-
-    target: str
-    items: list[str]
-
-
-class Statement(NamedTuple):
-    """The words up to a line's end or a `;`, with any `&&`, `||` and `|` among them."""
-
-    words: list[str | ArrayAssignment]
-    ending: str
-
-
-def statements(text: str) -> Iterator[Statement]:
-    """Yields the statements of a script, without comments, redirections and here-documents."""
-    words: list[str | ArrayAssignment] = []
-    tokens = _tokens(text + "\n")
-    for token in tokens:
-        last = words[-1] if words else ""
-        if token == "(" and isinstance(last, str) and _ARRAY.fullmatch(last):
-            words[-1] = ArrayAssignment(last, _array_items(tokens, last))
-        elif token not in _ENDINGS:
-            words.append(token)
-        elif last not in JOINERS:
-            yield Statement(words, token)
-            words = []
-
-
-def _array_items(tokens: Iterator[str], target: str) -> list[str]:
-    items: list[str] = []
-    for token in tokens:
-        if token == ")":
-            return items
-        if token != "\n":
-            items.append(token)
-    raise InputError(f"The array {target[:40]}( is never closed. Add its ).")
-
-
-def _tokens(text: str) -> Iterator[str]:
-    at, document_end = 0, ""
-    while at < len(text):
-        if match := _BLANK.match(text, at):
-            at = match.end()
-        elif match := _REDIRECTION.match(text, at):
-            at = _word_end(text, match.end())
-            if match[0].strip() in ("<<", "<<-"):
-                document_end = text[match.end() : at].strip("'\"\\")
-        elif match := _OPERATOR.match(text, at):
-            at = match.end()
-            if match[0] == "\n" and document_end:
-                end = re.compile(rf"^\t*{re.escape(document_end)}$", re.MULTILINE).search(text, at)
-                at, document_end = end.end() if end else len(text), ""
-            yield match[0]
-        else:
-            start, at = at, group_end(text, at) if text[at] == "(" else _word_end(text, at)
-            yield text[start:at]
-
-
-def _word_end(text: str, at: int) -> int:
-    while True:
-        if match := _LITERAL.match(text, at):
-            at = match.end()
-        elif _OPENING.match(text, at):
-            at = group_end(text, at)
-        elif text[at] == "$":
-            at += 1
-        else:
-            return at
-
-
-def group_end(text: str, start: int) -> int:
-    """Returns the position after the quotation, `$(...)` or `${...}` that opens at `start`."""
-    at = start + (text[start] == "$")
-    opening = text[at]
-    closing, at = _CLOSING.get(opening, opening), at + 1
-    while at < len(text):
-        if text[at] == closing:
-            return at + 1
-        if opening == "'":
-            at += 1
-        elif text[at] == "\\":
-            at += 2
-        elif _nests(text, at, opening):
-            at = group_end(text, at)
-        else:
-            at += 1
-    line = text.count("\n", 0, start) + 1
-    raise InputError(f"The {opening} on line {line} is never closed. Check that this is a shell script.")
-
-
-def _nests(text: str, at: int, inside: str) -> bool:
-    if inside in _CLOSING:
-        return text[at] == inside or bool(_OPENING.match(text, at))
-    return inside == '"' and text.startswith(("$(", "${", "`"), at)
-
-
-# Expands a script's variables and arithmetic. What only a run could tell stays in the word, marked as unknown.
-
-
-MAX_EXPANDED_CHARACTERS = 2_000_000  # over a whole script; forty lines of A=$A$A would fill any memory
-MAX_SUM_CHARACTERS = 200
-
-# Text files hold no NUL, so these cannot clash with what a script says.
-_UNKNOWN, _BREAK, _SPACE = "\0?", "\0|", "\0_"
-_PLAIN = re.compile(r"[^'\"`$\\]+")
-_NAME = re.compile(r"\$([A-Za-z_]\w*|[\d@*#?!$])")
-_BRACED = re.compile(r"(\w+|[@*])(?:\[([@*]|\d{1,6})\])?(?:(:?[-=+?])(.*))?", re.DOTALL)
-_OPERATIONS: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.floordiv,
-    ast.Mod: operator.mod,
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?(\+?)=(.*)", re.DOTALL)
+_DECLARERS = ("export", "declare", "local", "readonly", "typeset")
+_ENVIRONMENTS = re.compile(r"activate|conda|mamba|bashrc|profile|module")  # set paths, and no setting of a run
+_SHELL = re.compile(r"(.*/)?(ba|z)?sh|sbatch|ssh")
+_REMOTE_SCRIPT = re.compile(r"--(?:command|wrap)(?:=(.*))?", re.DOTALL)
+_SLURM = {
+    "SLURM_NNODES SLURM_JOB_NUM_NODES": r"(?:--nodes[= ]|-N ?)(\d+)",
+    "SLURM_GPUS_ON_NODE": r"(?:--gpus-per-node[= ]|--gres[= ]gpu:)(?:\w+:)?(\d+)",
 }
 
-
-def unknown(source: str) -> str:
-    """Returns a word that stands for the value of `source`, such as `$(hostname)`, which only a run could tell."""
-    return _UNKNOWN + re.sub(r"\s+", _SPACE, shown(source))
+Outcome = tuple[Scope | None, Scope | None]  # after success and after failure; None where that cannot happen
 
 
-def is_unknown(word: str) -> bool:
-    """Says whether any part of an expanded word is unknown."""
-    return _UNKNOWN in word
-
-
-def shown(word: str) -> str:
-    """Returns an expanded word for people to read, with its unknown parts as the script writes them."""
-    return word.replace(_UNKNOWN, "").replace(_SPACE, " ")
-
-
-@dataclass
-class Variables:
-    """A script's variables, each a list of items, as though it ran with no arguments and no environment."""
-
-    values: dict[str, list[str]] = field(default_factory=dict)
-    expanded_characters: int = 0
-
-    def words(self, *written: str) -> list[str]:
-        """Returns the arguments that the shell would make of words as they are `written`."""
-        return [word for each in written for word in self._expanded(each).split(_BREAK) if word]
-
-    def text(self, written: str) -> str:
-        """Returns a word as an assignment sees it, which is never split."""
-        return self._expanded(written).replace(_BREAK, " ")
-
-    def _expanded(self, word: str) -> str:
-        parts, at, quoted = [], 0, False
-        while at < len(word):
-            start, character = at, word[at]
-            if match := _PLAIN.match(word, at):
-                part, at = match[0], match.end()
-            elif character == '"':
-                part, at, quoted = "", at + 1, not quoted
-            elif character == "\\":
-                part, at = word[at + 1 : at + 2].strip("\n"), at + 2
-            elif character == "'" and not quoted:
-                at = group_end(word, at)
-                part = word[start + 1 : at - 1]
-            elif (match := _NAME.match(word, at)) or word.startswith(("${", "$(", "`"), at):
-                at = match.end() if match else group_end(word, at)
-                part = self._substitute(word[start:at])
-                part = part if quoted else _BREAK.join(re.split(r"\s+", part))
-            else:
-                part, at = character, at + 1
-            self._spend(len(part))
-            parts.append(part)
-        return "".join(parts)
-
-    def _spend(self, characters: int) -> None:
-        self.expanded_characters += characters
-        if self.expanded_characters > MAX_EXPANDED_CHARACTERS:
-            raise InputError(
-                f"The script's variables expand to over {MAX_EXPANDED_CHARACTERS:,} characters. "
-                "Check that it is the right file."
-            )
-
-    def _substitute(self, source: str) -> str:
-        if source.startswith("$(("):
-            return self._sum(source)
-        inside = source[2:-1] if source.startswith("${") else source[1:]
-        if not (match := _BRACED.fullmatch(inside)):
-            return unknown(source)
-        name, index, sign, other = match.groups()
-        value = self._value(name, index)
-        absent = value is None or (value == "" and (sign or "").startswith(":"))
-        match (sign or "")[-1:]:
-            case "-" if absent:
-                return self.text(other)
-            case "=" if absent:
-                self.values[name] = [self.text(other)]
-                return self.values[name][0]
-            case "+" if not is_unknown(value or ""):
-                return "" if absent else self.text(other)
-        return unknown(source) if value is None else value
-
-    def _value(self, name: str, index: str | None) -> str | None:
-        if (items := self.values.get(name)) is None:
-            return None
-        if index in ("@", "*"):
-            return _BREAK.join(items)
-        return "".join(items[int(index or 0) :][:1])
-
-    def _sum(self, source: str) -> str:
-        text = re.sub(r"\b[A-Za-z_]\w*", lambda name: self._value(name[0], None) or "?", self.text(source[3:-2]))
-        try:
-            if len(text) <= MAX_SUM_CHARACTERS:
-                return str(_evaluate(ast.parse(text.strip(), mode="eval").body))
-        except (SyntaxError, ValueError, ZeroDivisionError):
-            pass
-        return unknown(source)
-
-
-def _evaluate(node: ast.expr) -> int:
-    match node:
-        case ast.Constant(value=int(number)):
-            return number
-        case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return -_evaluate(operand)
-        case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATIONS:
-            return _OPERATIONS[type(sign)](_evaluate(left), _evaluate(right))
-    raise ValueError("not whole-number arithmetic")
-
-
-# Decides a script's tests where its text alone can. `None` is the answer when only a run could tell.
-
-
-Truth = bool | None
-
-TESTS = ("[", "[[", "test")
-_BRACKETS = (*TESTS, "]", "]]")
-_ON_TEXT: dict[str, Callable[[Any, Any], bool]] = {"=": operator.eq, "==": operator.eq, "!=": operator.ne}
-_ON_NUMBERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_ONE_VARIABLE = re.compile(r'"?\$\{?(\w+)\}?"?')
-_NUMBER = re.compile(r"-?\d{1,18}")
-
-
-def both(first: Truth, second: Truth) -> Truth:
-    """Returns `first` and `second`, which is false as soon as either is."""
-    return False if False in (first, second) else first and second
-
-
-def either(first: Truth, second: Truth) -> Truth:
-    """Returns `first` or `second`, which is true as soon as either is."""
-    return opposite(both(opposite(first), opposite(second)))
-
-
-def opposite(truth: Truth) -> Truth:
-    """Returns the negation, which of an unknown is unknown."""
-    return None if truth is None else not truth
-
-
-def decide(words: list[str], variables: Variables) -> Truth:
-    """Decides a condition such as `[ "$DTYPE" = fp8 ] && [ $TP -gt 1 ]`, given as its words."""
-    for at in reversed(range(len(words))):
-        if words[at] in ("&&", "||"):
-            join = both if words[at] == "&&" else either
-            return join(decide(words[:at], variables), decide(words[at + 1 :], variables))
-    match [word for word in words if word not in _BRACKETS]:
-        case ["!", *rest]:
-            return opposite(decide(rest, variables))
-        case ["-z", word]:
-            return _is_empty(word, variables)
-        case ["-n", word]:
-            return opposite(_is_empty(word, variables))
-        case [left, sign, right]:
-            return _compare(variables.text(left), sign, variables.text(right))
-        case [word]:
-            return {"true": True, "false": False}.get(variables.text(word))
-    return None
-
-
-def _is_empty(word: str, variables: Variables) -> Truth:
-    if (match := _ONE_VARIABLE.fullmatch(word)) and match[1] not in variables.values:
-        return True  # the usual way to give a variable of the environment a default
-    text = variables.text(word)
-    return None if is_unknown(text) else not text
-
-
-def _compare(left: str, sign: str, right: str) -> Truth:
-    if sign in _ON_NUMBERS and _NUMBER.fullmatch(left) and _NUMBER.fullmatch(right):
-        return _ON_NUMBERS[sign](int(left), int(right))
-    if sign in _ON_TEXT and not is_unknown(left + right) and "*" not in right:
-        return _ON_TEXT[sign](left, right)
-    return None
-
-
-# Follows a script's assignments and branches on paper, to find the commands that it would run.
-
-
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
-_DECLARERS = ("export", "declare", "local", "readonly", "typeset", "env")
-_PRINTERS = ("echo", "printf", ":")
-_SLURM_NODES = re.compile(r"^#SBATCH[ \t]+(?:--nodes[= ]|-N ?)(\d+)", re.MULTILINE)
-_SLURM_GPUS = re.compile(r"^#SBATCH[ \t]+(?:--gpus-per-node[= ]|--gres[= ]gpu:)(?:\w+:)?(\d+)", re.MULTILINE)
-
-Word = str | ArrayAssignment
-
-
-@dataclass(frozen=True)
-class Script:
-    """What a script would do, as far as its text tells.
+class Invocation(NamedTuple):
+    """A command that a script runs.
 
     Attributes:
-        commands: The commands in their order, each as its expanded words.
-        variables: The last value of each variable, an array's items joined by blanks.
-        sourced: The other scripts that it takes in, which are not read.
+        words: The program and its arguments, expanded.
+        environment: The variables that it gets.
+        submitted_by: The words of the commands that hand it to a shell, such as `xpk workload create --tpu-type=...`.
+        guards: The error exits before it, which the script takes unless its arguments or environment prevent that.
     """
 
-    commands: list[list[str]]
+    words: list[str]
+    environment: dict[str, str]
+    submitted_by: tuple[str, ...] = ()
+    guards: tuple[str, ...] = ()
+
+
+class Script(NamedTuple):
+    """What a script would do: its commands in their order, and the last value of each variable."""
+
+    commands: list[Invocation]
     variables: dict[str, str]
-    sourced: list[str]
 
 
-def read_script(text: str) -> Script:
+def read_script(text: str, folder: Path | None = None) -> Script:
     """Reads a Bash script as though it ran with no arguments and no environment but what its `#SBATCH` lines give.
 
+    Args:
+        text: The script.
+        folder: Where to find the scripts that it sources or calls.
+
     Example:
-        `read_script("TP=4; train --tp $((TP * 2))").commands` is `[["train", "--tp", "8"]]`.
+        `read_script("TP=4; train --tp $((TP * 2))").commands[0].words` is `["train", "--tp", "8"]`.
     """
-    walk = _Walk()
-    for name, pattern in (("SLURM_NNODES SLURM_JOB_NUM_NODES", _SLURM_NODES), ("SLURM_GPUS_ON_NODE", _SLURM_GPUS)):
-        if match := pattern.search(text):
-            walk.variables.values |= {each: [match[1]] for each in name.split()}
+    walk = _Walk(folder)
     try:
-        walk.read(text)
+        last = walk.script(text, Scope())
     except RecursionError:
         raise InputError("The script is nested too deeply to read. Check that it is the right file.") from None
-    variables = {name: " ".join(items) for name, items in walk.variables.values.items()}
-    return Script(walk.commands, variables, walk.sourced)
+    return Script(walk.commands, {name: " ".join(value.items) for name, value in _named(last or Scope())})
 
 
-@dataclass
-class _Block:
-    """An `if`, a `case`, a loop or a function that is still open."""
+def find_file(name: str, folder: Path) -> Path | None:
+    """Finds a file that a script names, by as much of its path as exists in `folder` or the working directory."""
+    parts = PurePosixPath(shown(name).replace("\\", "/")).parts[-16:]
+    tails = (Path(*parts[start:]) for start in range(len(parts)))
+    return next(filter(os.path.isfile, (base / tail for tail in tails for base in (folder, Path()))), None)
 
-    outer: Truth  # whether the block is reached
-    runs: Truth  # whether its present branch is
-    taken: Truth = False  # whether an earlier branch was
-    subject: str | None = None  # what a `case` compares
 
-    def branch(self, holds: Truth) -> None:
-        self.runs = both(self.outer, both(opposite(self.taken), holds))
-        self.taken = either(self.taken, holds)
+def _named(scope: Scope) -> Iterable[tuple[str, Variable]]:
+    return ((name, value) for name, value in scope.variables.items() if name.isidentifier() and value.items)
+
+
+def _merge(first: Scope | None, second: Scope | None, *, coarse: bool = False) -> Scope | None:
+    """Returns what is known after either. One that had to pass more error exits is taken not to happen."""
+    if first is None or second is None or first is second:
+        return first or second
+    if len(first.guards) != len(second.guards):
+        return min(first, second, key=lambda scope: len(scope.guards))
+    merged = replace(first.copy(), muddled_by=first.muddled_by or second.muddled_by)
+    for name in first.variables.keys() | second.variables.keys():
+        if (one := first.get(name)) != (other := second.get(name)):
+            merged.variables[name] = _either(name, one or Variable(), other or Variable(), coarse)
+    names = first.functions.keys() | second.functions.keys()
+    bodies = {name: (first.functions.get(name), second.functions.get(name)) for name in names}
+    return replace(merged, functions={name: one if one is other else None for name, (one, other) in bodies.items()})
+
+
+def _either(name: str, one: Variable, other: Variable, coarse: bool) -> Variable:
+    """Lists of arguments keep the words that they start with in common, and the others as unknown words."""
+    exported = one.exported if one.exported == other.exported else None
+    merged = Variable(unknown_variable(name).items, exported, opaque=one.opaque or other.opaque)
+    if one.is_array or other.is_array:
+        merged = merged._replace(is_array=one.is_array and other.is_array, exported=exported and None)
+    if one.items == other.items:
+        return merged._replace(items=one.items)
+    as_text = len(one.items) <= 1 and len(other.items) <= 1
+    lists = [re.findall(r"\s*\S+|\s+", "".join(side.items)) if as_text else list(side.items) for side in (one, other)]
+    if coarse or not re.search("--|=", shown("".join(lists[0] + lists[1]))):
+        return merged
+    shared = [word for word, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*lists, strict=False))]
+    rest = [word for words in lists for word in words[len(shared) :]]
+    hidden = [re.sub(r"\S+", lambda word: as_unknown(word[0]) + ANY_COUNT, word) or ANY_COUNT for word in rest]
+    if as_text:
+        glued = "".join(word if word[0].isspace() or not at else f" {word}" for at, word in enumerate(hidden))
+        return merged._replace(items=("".join(shared) + (glued or ANY_COUNT),))
+    return merged._replace(items=(*shared, *hidden))
+
+
+def _merge_all(scopes: Iterable[Scope | None]) -> Scope | None:
+    return reduce(_merge, scopes, None)
+
+
+def _outcome(truth: Truth, scope: Scope) -> Outcome:
+    return (None if truth is False else scope), (None if truth is True else scope)
 
 
 @dataclass
 class _Walk:
-    variables: Variables = field(default_factory=Variables)
-    commands: list[list[str]] = field(default_factory=list)
-    sourced: list[str] = field(default_factory=list)
-    blocks: list[_Block] = field(default_factory=list)
-    defines_function: bool = False
+    """One pass over a script. A method owns the scope that it is given, and may change it."""
 
-    @property
-    def runs(self) -> Truth:
-        return self.blocks[-1].runs if self.blocks else True
+    folder: Path | None
+    commands: list[Invocation] = field(default_factory=list)
+    submitted_by: tuple[str, ...] = ()
+    # The scopes that have jumped out of each open function or sourced file, and out of each open loop.
+    returns: list[list[Scope]] = field(default_factory=list)
+    jumps: list[dict[str, list[Scope]]] = field(default_factory=list)
+    calls: int = 0
 
-    def read(self, text: str) -> None:
-        for statement in statements(text):
-            self._statement(statement)
+    def script(self, text: str, scope: Scope) -> Scope | None:
+        for names, option in _SLURM.items():
+            if match := re.search(rf"(?m)^#SBATCH[ \t]+{option}", text):
+                scope.variables |= dict.fromkeys(names.split(), Variable((match[1],), exported=True))
+        scope.spend(len(text))
+        return _merge(*self.run(parse(text), scope))
 
-    def _statement(self, statement: Statement) -> None:
-        words, ending = statement
-        plain = [word for word in words if isinstance(word, str)]
-        block = self.blocks[-1] if self.blocks else _Block(True, True)
-        match words:
-            case ["if", *_]:
-                self.blocks.append(_Block(self.runs, None))
-                self.blocks[-1].branch(decide(plain[1:], self.variables))
-            case ["elif", *_]:
-                block.branch(decide(plain[1:], self.variables))
-            case ["case", str(subject), "in", *rest]:
-                self.blocks.append(_Block(self.runs, False, subject=self.variables.text(subject)))
-                self._statement(Statement(rest, ending))
-            case [_, *_] if block.subject is not None and ending == ")":
-                block.branch(self._matches(block.subject, plain))
-            case ["for" | "select", str(name), *_]:
-                self.variables.values[name] = [unknown(f"${name}")]
-            case ["function", _, *rest]:
-                self.defines_function = True
-                self._statement(Statement(rest, ending))
-            case [str()] if ending == "(":
-                self.defines_function = True
-            case ["then" | "else" | "do" | "{" as keyword, *rest]:
-                self._open(keyword, block)
-                self._statement(Statement(rest, ending))
-            case ["fi" | "esac" | "done" | "}", *_]:
-                del self.blocks[-1:]
-            case _:
-                self._sequence(words)
+    def run(self, node: Node, scope: Scope | None) -> Outcome:
+        if scope is None:
+            return None, None
+        scope.spend(COMMAND_COST)
+        match node:
+            case SimpleCommand():
+                return self._simple(node, scope)
+            case ("list", nodes):
+                outcome: Outcome = scope, None
+                for item in nodes:
+                    outcome = self.run(item, _merge(*outcome))
+                return outcome
+            case ("&&", first, second):
+                passed, failed = self._fork(first, scope)
+                passed, failed_later = self.run(second, passed)
+                return passed, _merge(failed, failed_later)
+            case ("||", first, second):
+                return self.run(("&&", ("!", first), ("!", second)), scope)[::-1]
+            case ("!", negated):
+                return self.run(negated, scope)[::-1]
+            case ("if", test, then, otherwise):
+                passed, failed = self._fork(test, scope)
+                one, other = self.run(then, passed), self.run(otherwise, failed)
+                return _merge(one[0], other[0]), _merge(one[1], other[1])
+            case ("((", expression):
+                value = scope.arithmetic(expression)
+                return _outcome(None if value is None else value != 0, scope)
+            case ("[[", words):
+                return _outcome(scope.extended_test(words), scope)
+        last = self._block(node, scope)
+        return last, last
 
-    def _open(self, keyword: str, block: _Block) -> None:
-        if keyword == "else":
-            block.branch(True)
-        elif keyword != "then":
-            # How often a loop's or a function's body runs is not followed.
-            once = keyword == "{" and not self.defines_function
-            self.blocks.append(_Block(self.runs, both(self.runs, once or None)))
-            self.defines_function = False
+    def _fork(self, node: Node, scope: Scope | None) -> Outcome:
+        passed, failed = self.run(node, scope)
+        return passed, failed.copy() if failed and failed is passed else failed
 
-    def _matches(self, subject: str, patterns: list[str]) -> Truth:
-        if is_unknown(subject):
-            return None
-        return any(fnmatchcase(subject, self.variables.text(pattern)) for pattern in patterns)
+    def _block(self, node: tuple, scope: Scope) -> Scope | None:
+        """Follows a construct whose exit status is left unknown."""
+        match node:
+            case ("subshells", nodes):
+                for item in nodes:
+                    replace(self, returns=[[]], jumps=[]).run(item, scope.copy())
+            case ("function", name, body):
+                scope.functions = scope.functions | {name: body}
+            case ("case", subject, arms):
+                return self._case(scope.text(subject), arms, scope)
+            case ("while", test, body, step):
+                return self._while(test, body, step, scope)
+            case ("for", name, written, body):
+                words = [] if written == ['"$@"'] and "@" not in scope.variables else scope.words(written)
+                return self._for(name, words, body, scope)
+        return scope
 
-    def _sequence(self, words: list[Word]) -> None:
-        """Takes the commands between `&&`, `||` and `|`, where all but a test are taken to succeed."""
-        status: Truth = True
-        joiner, start = "&&", 0
-        for at, word in enumerate([*words, "|"]):
-            if word not in JOINERS:
-                continue
-            command, start = words[start:at], at + 1
-            runs = both(self.runs, opposite(status) if joiner == "||" else status)
-            result: Truth = True
-            if command[:1] == ["{"]:
-                self.blocks.append(_Block(self.runs, runs))
-                command = command[1:]
-            if command and command[0] in TESTS:
-                result = decide([each for each in command if isinstance(each, str)], self.variables)
-            elif runs is not False:
-                self._command(command, runs)
-            status, joiner = (either if joiner == "||" else both)(status, result), str(word)
+    def _case(self, subject: str, arms: list, scope: Scope) -> Scope | None:
+        untaken: Scope | None = scope
+        done = falling = None
+        for patterns, body, terminator in arms:
+            entered = None
+            if untaken:
+                found = [untaken.matches(subject, pattern) for pattern in patterns]
+                entered, untaken = _outcome(True if True in found else None if None in found else False, untaken)
+            left, falling = _merge(*self.run(body, _merge(entered and entered.copy(), falling))), None
+            if terminator == ";&":
+                falling = left
+            elif terminator == ";;&":
+                untaken = _merge(untaken, left)
+            else:
+                done = _merge(done, left)
+        return _merge_all([done, untaken, falling])
 
-    def _command(self, words: list[Word], runs: Truth) -> None:
-        declares = bool(words) and words[0] in _DECLARERS
-        for at, word in enumerate(words):
-            if isinstance(word, ArrayAssignment):
-                self._assign_items(word, runs)
-            elif match := _ASSIGNMENT.fullmatch(word):
-                self._assign_text(match[1], bool(match[2]), match[3], runs)
-            elif not (declares and (at == 0 or word.startswith("-"))):
-                self._run(self.variables.words(*(each for each in words[at:] if isinstance(each, str))))
-                return
+    def _round(self, body: Node, scope: Scope | None, left: list[Scope]) -> Scope | None:
+        """Follows a loop's body once, and adds to `left` the scopes that break out of it."""
+        self.jumps.append({"break": left, "continue": []})
+        outcome = self.run(body, scope)
+        return _merge_all([*outcome, *self.jumps.pop()["continue"]])
 
-    def _assign_items(self, assignment: ArrayAssignment, runs: Truth) -> None:
-        name = assignment.target.rstrip("+=")
-        items = self.variables.words(*assignment.items)
-        kept = self.variables.values.get(name, []) if assignment.target.endswith("+=") else []
-        self.variables.values[name] = kept + (items if runs or not items else [unknown(" ".join(items))])
+    def _while(self, test: Node, body: Node, step: Node, scope: Scope | None) -> Scope | None:
+        """Once the number of rounds is in doubt, it goes on until a round makes nothing more unknown."""
+        left: list[Scope] = []
+        rounds = 0
+        while scope:
+            before = scope.copy()
+            entered, ended = self._fork(test, scope)
+            left += [ended] if ended else []
+            scope = _merge(*self.run(step, self._round(body, entered, left)))
+            rounds += 1
+            if scope and (left or rounds > MAX_ROUNDS) and (scope := _merge(before, scope, coarse=True)) == before:
+                break
+        return _merge_all(left)
 
-    def _assign_text(self, name: str, appends: bool, written: str, runs: Truth) -> None:
-        old = " ".join(self.variables.values.get(name, []))
-        new = self.variables.text(f'"${{{name}:-}}"{written}' if appends else written)
-        if not runs and new != old:
-            added = new.removeprefix(old).strip()
-            extends = new.startswith(old) and added.startswith("--")
-            new = f"{old} {unknown(added)}" if extends else unknown(f"${name}")
-        self.variables.values[name] = [new]
+    def _for(self, name: str, words: list[str], body: Node, scope: Scope | None) -> Scope | None:
+        if ANY_COUNT in "".join(words) or re.search(r"[*?[]", "".join(words)):
+            return self._while(SimpleCommand(["read", name]), body, ("list", []), scope)
+        left: list[Scope] = []
+        for word in words:
+            if scope:
+                scope.assign_text(name, word)
+            scope = self._round(body, scope, left)
+        return _merge_all([scope, *left])
 
-    def _run(self, words: list[str]) -> None:
-        if not words or words[0] in _PRINTERS:
+    def _simple(self, command: SimpleCommand, scope: Scope) -> Outcome:
+        written = command.words
+        count = next((at for at, word in enumerate(written) if not _assigns(word)), len(written))
+        prefix, rest = written[:count], written[count:]
+        if rest and rest[0] in _DECLARERS:
+            self._declare(str(rest[0]), rest[1:], scope)
+            return scope, None
+        plain = [word for word in rest if isinstance(word, str)]
+        if plain[:1] in (["["], ["test"]):
+            return _outcome(scope.test(plain[1:-1] if plain[0] == "[" else plain[1:]), scope)
+        if not (words := scope.words(plain)):
+            for word in prefix:
+                _assign(word, scope)
+            return _outcome(None if re.search(r"\$\((?!\()|`", str(prefix)) else True, scope)
+        if not prefix:
+            return self._execute(words, command, scope)
+        # Assignments before a command hold for that command alone.
+        self.calls += 1
+        for word in prefix:
+            word = _expanded(word, scope)
+            self._shadow(_target(word), scope, keep=True)
+            _assign(word, scope, exported=True)
+        return self._restore(self._execute(words, command, scope))
+
+    def _shadow(self, name: str, scope: Scope, *, keep: bool = False) -> None:
+        """Sets a variable aside until the present call ends."""
+        if (hidden := f"{self.calls}:{name}") not in scope.variables:
+            scope.variables[hidden] = old = scope.get(name) or _UNTOUCHED
+            if not keep:
+                scope.variables[name] = Variable(exported=old.exported)
+
+    def _restore(self, outcome: Outcome) -> Outcome:
+        for scope in filter(None, outcome):
+            for hidden in [name for name in scope.variables if name.startswith(f"{self.calls}:")]:
+                name = hidden.partition(":")[2]
+                scope.variables[name] = scope.variables.pop(hidden)
+                if scope.variables[name] == _UNTOUCHED:
+                    del scope.variables[name]
+        self.calls -= 1
+        return outcome
+
+    def _declare(self, declarer: str, written: list[str | ArrayAssignment], scope: Scope) -> None:
+        options = "".join(word for word in written if isinstance(word, str) and word.startswith(("-", "+")))
+        if "n" in options and declarer != "export":
+            raise InputError(
+                f"`{declarer} -n` makes a reference, which is not followed. Assign to the variable itself."
+            )
+        if "f" in options.lower() or "p" in options:
             return
-        if words[0] in ("source", "."):
-            self.sourced += words[1:2]
-        elif words[0] == "eval":
-            self.read(" ".join(words[1:]))
-        elif inner := _inner_script(words):
-            self.read(inner)
-        else:
-            self.commands.append(words)
+        expanded: list[str | ArrayAssignment] = []
+        for word in written:  # all are expanded before any is assigned
+            if isinstance(word, ArrayAssignment) or _assigns(word):
+                expanded.append(_expanded(word, scope))
+            elif not word.startswith(("-", "+")):
+                parts = (text.partition("=") for text in scope.words([word]))
+                expanded += [name + (sign and sign + _quoted(value)) for name, sign, value in parts]
+        for word in expanded:
+            if is_unknown(name := _target(word)):
+                _muddle(scope, f"{declarer} {shown(name)}")
+                continue
+            if self.returns and declarer in ("local", "declare", "typeset") and "g" not in options:
+                self._shadow(name, scope)
+            if _assigns(word):
+                _assign(word, scope)
+            if set(options) - set("-xagr"):
+                scope.variables[name] = unknown_variable(name)._replace(opaque=True)
+            elif variable := scope.get(name) or (Variable() if declarer == "export" else None):
+                scope.variables[name] = variable._replace(exported="x" in declarer + options or variable.exported)
+
+    def _execute(self, words: list[str], command: SimpleCommand, scope: Scope) -> Outcome:
+        name, *arguments = words
+        stdin = scope.text(command.stdin) if command.stdin else None
+        if name in scope.functions:
+            return self._call(name, arguments, scope)
+        match words:
+            case ["true" | ":" | "false", *_]:
+                return _outcome(name != "false", scope)
+            case ["exit", *status]:
+                if status[:1] in ([], ["0"]) or is_unknown(status[0]):
+                    return None, None
+                scope.guards += (" ".join(words),)
+            case ["return", *_] if self.returns:
+                self.returns[-1].append(scope)
+                return None, None
+            case ["break" | "continue", *depth] if self.jumps:
+                levels = int(depth[0][:4]) if depth and depth[0].isdecimal() else 1
+                self.jumps[-min(max(levels, 1), len(self.jumps))][name].append(scope)
+                return None, None
+            case ["exec", _, *_]:
+                self._external(arguments, stdin, scope)
+                return None, None
+            case ["command" | "builtin", program, *_] if not program.startswith("-") and program not in scope.functions:
+                return self._execute(arguments, command, scope)
+            case ["eval", text] if is_unknown(text[:1]) and " " not in text:
+                _muddle(scope, f"eval {shown(text)}")
+            case ["eval", *_]:
+                return self.run(parse(" ".join(arguments)), scope)
+            case ["source" | ".", file, *given]:
+                return self._source(file, given, scope)
+            case ["cat" | "echo" | "printf" | "tee", *_] if command.stdout or name == "tee":
+                _write(words, command, stdin, scope)
+            case _ if not _change_variables(words, stdin, scope):
+                self._external(words, stdin, scope)
+        return scope, scope
+
+    def _call(self, name: str, arguments: list[str], scope: Scope) -> Outcome:
+        if (body := scope.functions[name]) is None:
+            _muddle(scope, name)
+            return scope, scope
+        self.calls += 1
+        self._shadow("@", scope)
+        scope.assign("@", *arguments)
+        return self._restore(self._until_return(body, scope))
+
+    def _until_return(self, body: Node, scope: Scope) -> Outcome:
+        outer_jumps, self.jumps = self.jumps, []
+        self.returns.append([])
+        passed, failed = self.run(body, scope)
+        returned, self.jumps = _merge_all(self.returns.pop()), outer_jumps
+        return _merge(passed, returned), _merge(failed, returned)
+
+    def _source(self, file: str, arguments: list[str], scope: Scope) -> Outcome:
+        text = None if _ENVIRONMENTS.search(shown(file)) else self._file_text(file, scope)
+        if text is None or arguments:
+            _muddle(scope, f"source {shown(file)}")
+            return scope, scope
+        scope.spend(len(text))
+        return self._until_return(parse(text), scope)
+
+    def _file_text(self, name: str, scope: Scope) -> str | None:
+        if written := scope.variables.get(f">{name.removeprefix('./')}"):
+            return "".join(written.items)
+        path = self.folder and find_file(name, self.folder)
+        return read_config_text(path) if path else None
+
+    def _external(self, words: list[str], stdin: str | None, scope: Scope) -> None:
+        """Records a program's command, or follows the script that it hands to a new shell."""
+        scope.spend(len(scope.variables) // 16)
+        exported = {
+            name: value if value.exported or "-a" in scope.variables else unknown_variable(name)
+            for name, value in _named(scope)
+            if (value.exported is not False or "-a" in scope.variables) and not value.is_array
+        }
+        for at, word in enumerate(words):
+            if words[at - 1 : at] == ["env"] or (at and "env" in words[:at] and _assigns(words[at - 1])):
+                name, _, value = word.partition("=")
+                exported |= {name: Variable((value,), exported=True)} if _assigns(word) else {}
+        found = self._handed_script(words, stdin, scope)
+        if not found:
+            environment = {name: " ".join(value.items) for name, value in exported.items()}
+            self.commands.append(Invocation(words, environment, self.submitted_by, scope.guards))
+            return
+        text, at, arguments = found
+        inherited = {name: Variable(value.items[:1], exported=True) for name, value in exported.items()}
+        inherited |= {name: value for name, value in scope.variables.items() if name.startswith(">")}
+        inherited |= {"@": Variable(tuple(arguments))} if arguments else {}
+        child = replace(scope, variables=inherited, functions={})
+        _Walk(self.folder, self.commands, (*self.submitted_by, *words[:at], *words[at + 1 :])).script(text, child)
+
+    def _handed_script(self, words: list[str], stdin: str | None, scope: Scope) -> tuple[str, int, list[str]] | None:
+        """Returns the text that a command has a shell run, the place of its word, and its arguments."""
+        shell = False
+        for at, word in enumerate(words):
+            following = words[at + 1 :]
+            if remote := _REMOTE_SCRIPT.fullmatch(word):
+                return (remote[1], at, []) if remote[1] else ("".join(following[:1]), at + 1, [])
+            if shell and re.fullmatch(r"-[a-z]*c", word) and following:
+                return following[0], at + 1, following[2:]
+            is_file = word.endswith((".sh", ".slurm", ".sbatch")) or f">{word}" in scope.variables
+            # A script that starts torchtitan stands for its own command, which needs no reading.
+            if is_file and (shell or not at) and not word.endswith("run_train.sh"):
+                text = self._file_text(word, scope)
+                return None if text is None else (text, at, following)
+            shell = shell or bool(_SHELL.fullmatch(word))
+        return (stdin, len(words), []) if shell and stdin else None
 
 
-def _inner_script(words: list[str]) -> str:
-    """The text that a command such as `srun bash -c "..."` hands to a shell of its own."""
-    for at in range(1, len(words) - 1):
-        if words[at] in ("-c", "-lc", "-xc") and any(word.endswith("sh") for word in words[max(at - 2, 0) : at]):
-            return words[at + 1]
-    return ""
+_UNTOUCHED = Variable(opaque=True)  # hidden by a local variable, where the script had not set one of that name
+
+
+def _assigns(word: str | ArrayAssignment) -> bool:
+    return isinstance(word, ArrayAssignment) or bool(_ASSIGNMENT.fullmatch(word))
+
+
+def _target(word: str | ArrayAssignment) -> str:
+    return re.split(r"[+=[]", word.target if isinstance(word, ArrayAssignment) else word, maxsplit=1)[0]
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "'\\''") + "'"
+
+
+def _expanded(word: str | ArrayAssignment, scope: Scope) -> str | ArrayAssignment:
+    """Returns an assignment with its value worked out, and quoted again."""
+    if isinstance(word, ArrayAssignment):
+        return ArrayAssignment(word.target, list(map(_quoted, scope.words(word.items))))
+    target, _, value = word.partition("=")
+    return f"{target}={_quoted(scope.text(value))}"
+
+
+def _assign(word: str | ArrayAssignment, scope: Scope, *, exported: bool = False) -> None:
+    name = _target(word)
+    if isinstance(word, ArrayAssignment):
+        target, new = word.target, scope.words(word.items)
+        old = (scope.get(name) or Variable()).items if target.endswith("+=") else ()
+        scope.assign(name, *old, *new)
+        by_index = any(item.startswith("[") for item in new)
+    else:
+        target, _, written = word.partition("=")
+        text = scope.text(written)
+        old = (scope.get(name) or Variable()).items if target.endswith("+") else ()
+        scope.assign_text(name, "".join(old[:1]) + text)
+        by_index = "[" in target
+    if by_index:
+        scope.forget(name)
+    if by_index or isinstance(word, ArrayAssignment):
+        scope.variables[name] = scope.variables[name]._replace(is_array=True)
+    if exported:
+        scope.variables[name] = scope.variables[name]._replace(exported=True)
+
+
+def _muddle(scope: Scope, cause: str) -> None:
+    """Makes every variable unknown, after shell that may have set any."""
+    if not _ENVIRONMENTS.search(cause):
+        scope.muddled_by = cause[:60]
+        for name, value in list(scope.variables.items()):
+            if name.isidentifier() and not value.opaque and not name.startswith("SLURM_"):
+                del scope.variables[name]
+
+
+def _write(words: list[str], command: SimpleCommand, stdin: str | None, scope: Scope) -> None:
+    """Keeps the text of a file that the script writes from a here-document, since it may run that file later."""
+    operator, file = (command.stdout[0], scope.text(command.stdout[1])) if command.stdout else (">", words[-1])
+    known = stdin is not None and operator == ">" and (words == ["cat"] or words[:-1] == ["tee"])
+    scope.assign(f">{file.removeprefix('./')}", stdin if known and stdin else f"eval {as_unknown(file)}")
+
+
+def _change_variables(words: list[str], stdin: str | None, scope: Scope) -> bool:
+    """Follows the builtins that set variables, and returns whether `words` is one of those or only prints."""
+    names = [word for word in words[1:] if word.isidentifier()]
+    match words:
+        case ["unset", "-f", *_]:
+            scope.functions = {name: body for name, body in scope.functions.items() if name not in names}
+        case ["unset", *targets] if any(map(is_unknown, targets)):
+            _muddle(scope, shown(" ".join(words)))
+        case ["unset", *targets]:
+            scope.variables |= dict.fromkeys(names, Variable())
+            scope.forget(*(_target(target) for target in targets if "[" in target))
+        case ["let", *expressions]:
+            for expression in expressions:
+                scope.arithmetic(_quoted(expression))
+        case ["read", *options, "-d", "", name] if stdin is not None and options == ["-r"]:
+            scope.assign_text(name, stdin.strip(" \t\n"))
+        case ["read" | "mapfile" | "readarray" | "getopts", *_]:
+            scope.forget(*names, "REPLY", "MAPFILE", "OPTARG", "OPTIND")
+        case ["printf", "-v", name, *_]:
+            scope.forget(_target(name))
+        case ["shift", *count] if "@" in scope.variables:
+            items, steps = scope.variables["@"].items, scope.arithmetic("".join(count) or "1")
+            if steps is None or ANY_COUNT in "".join(items[:steps]):
+                scope.forget("@")
+            elif 0 <= steps <= len(items):
+                scope.assign("@", *items[steps:])
+        case ["set", *options]:
+            if "--" in options or (options and options[0][:1] not in "-+"):
+                scope.assign("@", *options[options.index("--") + 1 if "--" in options else 0 :])
+            elif any(re.fullmatch(r"-\w*a\w*|allexport", option) for option in options):
+                scope.assign("-a", "")
+        case _:
+            return words[0] in ("echo", "printf", "shift")
+    return True

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from meshlens.roofline.workload.layout import AXES, Layout
 from meshlens.roofline.workload.models.shape import Model
 from meshlens.roofline.workload.rules import Rule
 
-from .settings import Command, Settings, text_of
+from .settings import Settings, text_of
 
-# A run, and the way to start it.
+if TYPE_CHECKING:
+    from .command_line import Command
 
 
 NODE_GPUS, RACK_NODE_GPUS = 8, 4  # the most GPUs in a server, and those in one tray of an NVL72 rack
@@ -73,7 +74,8 @@ class Launch:
         args: The trainer's arguments, one for each word of the command, with no quotes.
         environment: The variables to set.
         code: For a program of the user's own, Python that builds the mesh, the specs and the remat policy.
-        unset: The parts of the job that no argument can set, such as `precision=fp8`, and that the user has to.
+        files: The text of each file that the command needs in its working directory, by name.
+        unset: The parts of a user's own run that no launch can set, such as a model that the trainer does not ship.
         caveats: Each setting that the trainer runs otherwise than it is priced, with how.
     """
 
@@ -83,6 +85,7 @@ class Launch:
     args: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
     code: str = ""
+    files: dict[str, str] = field(default_factory=dict)
     unset: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()
 
@@ -96,7 +99,7 @@ class Given:
     """What is known of a run before its configuration is read. Each value overrides the configuration's own.
 
     Attributes:
-        cluster_stated: Whether the user chose `cluster`. If not, a configuration may name another.
+        cluster_stated: Whether the user or the script's launcher chose `cluster`. If not, the keys may name another.
         gpus: The count that the user or the script's launcher gives.
         usual_gpus: The count to take if nothing gives one.
     """
@@ -137,6 +140,7 @@ class Trainer:
         stack: The stack that prices its runs.
         job_values: For fields of a `Job`, the only values that it has.
         job_problem: Says why it cannot run a job whatever the layout, with the fix, or returns "".
+        unwritable: Returns the parts of a job that the trainer may well run, and that we cannot write a launch for.
         values: For settings of a `Layout`, the only values that it has, plainest first.
         offered: The values that a search tries, where those are fewer or need listing.
         limits: The rules without which it refuses to start.
@@ -145,7 +149,7 @@ class Trainer:
         signature: Matches a word of a command that launches it.
         suffixes: Those of its configuration files, which `file_signature` tells by their text.
         from_file: Reads such a file.
-        from_command: Reads a command, with the files that it names.
+        from_command: Reads a command, with the files that it names. It returns None for one that trains nothing.
         read: Translates what either has read.
     """
 
@@ -155,6 +159,7 @@ class Trainer:
     stack: str
     job_values: Mapping[str, tuple[Any, ...]]
     job_problem: Callable[[Job, Cluster], str]
+    unwritable: Callable[[Job, Cluster], tuple[str, ...]]
     values: Mapping[str, tuple[Any, ...]]
     offered: Mapping[str, tuple[Any, ...]]
     limits: Rules
@@ -164,7 +169,7 @@ class Trainer:
     suffixes: tuple[str, ...] = ()
     file_signature: re.Pattern[str] | None = None
     from_file: Callable[[Path], Settings] | None = None
-    from_command: Callable[[Command], Settings]
+    from_command: Callable[["Command"], Settings | None]
     read: Callable[[Settings, Given], Reading]
 
     @property
@@ -184,8 +189,20 @@ class Trainer:
             if (value := getattr(job, key)) not in values:
                 choices = ", ".join(map(text_of, values))
                 raise InputError(f"{self.title} has no --{key}={value}, only {choices}. {self._way_out}")
+        if 0 < job.model.positions < job.seq_len:
+            raise InputError(
+                f"{job.model.name} has {job.model.positions:,} learned positions. Lower --seq_len to that."
+            )
         if problem := self.job_problem(job, cluster):
             raise InputError(f"{self.title} {problem}")
+
+    def check_writable(self, job: Job, cluster: Cluster) -> None:
+        """Raises if a launch would start another job than this one."""
+        if parts := self.unwritable(job, cluster):
+            raise InputError(
+                f"No launch of {self.title} {self.version} gives {job.model.name} with {', '.join(parts)}. "
+                f"{self._way_out}"
+            )
 
     def check_values(self, pins: Mapping[str, Iterable[Any]]) -> None:
         """Raises if the trainer has none of the values to which a setting is pinned."""

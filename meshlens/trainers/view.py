@@ -21,7 +21,7 @@ MOST_NAMED = 40  # keys in a sentence; the JSON has them all
 _YOUR_PART = {
     "maxtext": "Add your run_name, base_output_directory and data.",
     "megatron": "Add your data, tokenizer, learning rate and rendezvous.",
-    "torchtitan": "Add your data and rendezvous, before the last word.",
+    "torchtitan": "Put your data, tokenizer and learning rate in the recipe, and add your rendezvous.",
 }
 
 
@@ -31,7 +31,7 @@ def launch_document(launch: Launch | None) -> Json:
         return {}
     if launch.code:
         return {"jax": {"code": launch.code, "environment": launch.environment}}
-    keys = ("trainer", "version", "args", "environment", "unset", "caveats")
+    keys = ("trainer", "version", "args", "environment", "files", "unset", "caveats")
     return {"launch": {key: getattr(launch, key) for key in keys} | {"command": command(launch)}}
 
 
@@ -46,18 +46,21 @@ def launch_blocks(launch: Launch | None) -> list[Block]:
     if not launch:
         return []
     if launch.code:
-        lines = [*_exports(launch), *[""] * bool(launch.environment), *launch.code.splitlines()]
-        return [Text(title="To run it in JAX", lines=lines, tone="code")]
+        shell = Text(title="To run it in JAX, set in your shell", lines=_exports(launch), tone="code")
+        title = "and start your program with" if shell.lines else "To run it in JAX, start your program with"
+        python = Text(title=title, lines=launch.code.splitlines(), tone="code")
+        return [shell, python] if shell.lines else [python]
     title = load_trainer(launch.trainer).title
     words = [shlex.join(launch.program), *map(shlex.quote, launch.args)]
+    lines = _exports(launch) + _continued(words)
     return [
-        Text(
-            title=f"To launch it with {title} ({launch.version})",
-            lines=_exports(launch) + _continued(words),
-            tone="code",
+        Text(title=f"To launch it with {title} ({launch.version})", lines=lines, tone="code"),
+        *(
+            Text(title=f"with this as {name}", lines=text.splitlines(), tone="code")
+            for name, text in launch.files.items()
         ),
         Text(lines=[_YOUR_PART[launch.trainer]], tone="aside", attached=True),
-        remarks([*_unset(launch, title), *(f"In {title}, {each}." for each in launch.caveats)], attached=True),
+        remarks([*_unset(launch, title), *(f"In {title}, {caveat}." for caveat in launch.caveats)], attached=True),
     ]
 
 
@@ -78,13 +81,7 @@ def _continued(words: list[str]) -> list[str]:
 
 
 def _unset(launch: Launch, title: str) -> list[str]:
-    if not launch.unset:
-        return []
-    if launch.trainer == "torchtitan":
-        return [
-            f"Only a preset sets {listed(launch.unset)}, and torchtitan has none such. Write the one that is named."
-        ]
-    return [f"These arguments do not give {title} the model's {listed(launch.unset)}. Set that yourself."]
+    return [f"This launch does not give {title} {listed(launch.unset)}. Set that yourself."] if launch.unset else []
 
 
 def config_document(config: "Config | None") -> Json:
@@ -92,15 +89,15 @@ def config_document(config: "Config | None") -> Json:
     if not config:
         return {}
     head = {"source": config.source, "trainer": config.trainer.name, "gpus_stated": config.gpus_stated}
-    return {"config": head | {"unmodelled": [each._asdict() for each in config.unmodelled]}}
+    return {"config": head | {"unmodelled": [found._asdict() for found in config.unmodelled]}}
 
 
 def config_remarks(config: "Config | None") -> list[str]:
     """Returns what a reader has to know about the price of their own configuration."""
     if not config:
         return []
-    unread = [each for each in config.unmodelled if each.unread]
-    known = [each for each in config.unmodelled if not each.unread]
+    unread = [found for found in config.unmodelled if found.unread]
+    known = [found for found in config.unmodelled if not found.unread]
     sentences = {
         "No GPU count is in {source}, so it is priced on {gpus:,}. Give yours with --gpus.": not config.gpus_stated,
         "These in {source} may change the cost, and are not modelled: {known}.": known,

@@ -4,8 +4,6 @@ import shlex
 
 import pytest
 
-from meshlens.trainers.config import TRAINERS
-
 SMALL = "--model=llama3-8b --gpus=16 --batch=64 --compile=0"
 SLOW_RUN = "model_name: llama3-8b\nattention: cudnn_flash_te\nper_device_batch_size: 1\nremat_policy: full\n"
 
@@ -16,7 +14,7 @@ def saved(tmp_path, monkeypatch):
     return lambda text, name="run.yml": (tmp_path / name).write_text(text)
 
 
-@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize("trainer", ["maxtext", "megatron"])
 def test_every_launch_of_a_sweep_is_read_back_as_its_report(meshlens, saved, trainer):
     found = meshlens(f"sweep {SMALL} --trainer={trainer} --top=6 --format=json").json
     for report in found["reports"]:
@@ -68,6 +66,7 @@ def test_a_command_line_can_be_the_flags_value(meshlens):
         ("explain --trainer=megatron --layout=dp=16,remat=qkv", "or price it with --stack=megatron and no trainer"),
         ("sweep --trainer=torchtitan --only=zero=1", "cannot run zero=1: it has only 0, 2, 3"),
         ("sweep --trainer=torchtitan --precision=fp16", "has no --precision=fp16"),
+        ("sweep --trainer=torchtitan --precision=fp8", "gives llama3-8b with fp8 other than MXFP8"),
         ("sweep --trainer=megatron --cluster=tpu-v5p", "TPU"),
         ("sweep --trainer=megatron --stack=jax", "runs on the megatron stack"),
         ("sweep --trainer=megatron --config=run.yml", "run.yml is for MaxText, not Megatron"),
@@ -96,29 +95,32 @@ def test_maxtext_lacks_some_features_for_some_families(meshlens, job):
     assert f"a model like {job.split()[0]}" in meshlens(f"sweep --trainer=maxtext --model={job}").refusal
 
 
+def test_a_model_that_no_launch_gives_is_refused(meshlens):
+    assert "gives mistral-7b with window=4096" in meshlens("sweep --trainer=maxtext --model=mistral-7b").refusal
+
+
 def test_a_pin_that_runs_otherwise_than_priced_is_said_to(meshlens):
     words = meshlens(f"explain --trainer=torchtitan --layout=fsdp=16,zero=2,microbatch=1 {SMALL}").words
-    assert "gathers the weights again for each microbatch" in words
+    assert "gathers the weights for each microbatch" in words
 
 
-def test_zero_bubble_is_launched_uncompiled_and_only_if_pinned(meshlens):
+def test_zero_bubble_is_launched_only_if_pinned(meshlens):
     offered = meshlens(f"sweep --trainer=torchtitan --only=pp=2 {SMALL} --format=json").json["reports"]
     assert {report["layout"]["schedule"] for report in offered} == {"1f1b"}
     pins = "--trainer=torchtitan --layout=pp=2,fsdp=8,schedule=zero_bubble"
     [report] = meshlens(f"explain {pins} {SMALL} --format=json").json["reports"]
-    assert report["layout"]["virtual"] > 1 and "--compile.components=loss" in report["launch"]["args"]
-    assert "slower than shown" in report["launch"]["caveats"][0]
+    assert report["layout"]["virtual"] > 1 and "InterleavedZeroBubble" in report["launch"]["files"]["my_recipe.py"]
 
 
 def test_a_mixture_with_no_capacity_runs_every_expert_in_a_sweep_too(meshlens, saved):
-    saved("model_name: mixtral-8x7b\nsparse_matmul: false\nper_device_batch_size: 1\n")
+    saved("model_name: mixtral-8x7b\nhardware: gpu\nsparse_matmul: false\nper_device_batch_size: 1\n")
     found = meshlens("sweep --config=run.yml --compile=0 --only=pp=1,tp=1,cp=1 --format=json").json
     assert found["job"]["capacity_factor"] == 8 / 2
     assert "sparse_matmul=false" in found["reports"][0]["launch"]["args"]
 
 
 def test_only_the_jax_stack_ends_in_code(meshlens):
-    assert "XLA_PYTHON_CLIENT_MEM_FRACTION=" in meshlens(f"sweep {SMALL}").words
+    assert "export XLA_FLAGS=" in meshlens(f"sweep {SMALL}").words
     reports = [meshlens(f"explain --layout=fsdp=16 {SMALL} --stack={stack} --format=json").json["reports"][0]
                for stack in ("jax", "generic")]  # fmt: skip
     assert ["jax" in report for report in reports] == [True, False]

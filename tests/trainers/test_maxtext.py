@@ -15,7 +15,7 @@ LLAMA = "model_name=llama3-8b attention=cudnn_flash_te"
 
 def keys(layout, model="llama3-8b", batch=256, cluster="h100", **job):
     run = Run(Job(load_model(model), batch, 4096, **job), load_cluster(cluster), Layout.of(layout))
-    return dict(each.split("=") for each in launch(run, load_trainer("maxtext"), 40e9).args)
+    return dict(word.split("=") for word in launch(run, load_trainer("maxtext"), 40e9).args)
 
 
 def mesh(found):
@@ -81,16 +81,12 @@ def test_a_scale_of_32_is_five_doublings(read):
         ("dcn_fsdp_parallelism=8 ici_data_parallelism=-1 ici_fsdp_parallelism=1",
          {"dp": 8, "fsdp": 8, "order": ("pp", "fsdp", "dp", "cp", "tp")}, {}),
         ("ici_fsdp_transpose_parallelism=2", {"fsdp": 8}, {"ici_fsdp_transpose_parallelism": "fsdp=2"}),
-        ("remat_policy=none", {"remat": "full"}, {"remat_policy": "remat=full"}),
-        ("remat_policy=none scan_layers=false", {"remat": "none"}, {}),
+        ("remat_policy=none", {"remat": "none"}, {}),
         ("remat_policy=custom context=device query_proj=device", {"remat": "attn"}, {"query_proj": ""}),
         ("remat_policy=custom decoder_layer_input=offload", {"remat": "full", "offload": "activations"}, {}),
         ("remat_policy=full context=device", {"remat": "full"}, {}),
         ("dcn_pipeline_parallelism=4 per_device_batch_size=1", {"pp": 4, "virtual": 8, "microbatch": 1}, {}),
-        ("quantization=int8 mtp_num_layers=1 steps=9 new_key=3", {},
-         {"quantization": "precision=fp8", "mtp_num_layers": "", "new_key": ""}),
-        ("sa_block_q=2048 sa_block_kv=512", {}, {"sa_block_q": ""}),
-        ("parameter_memory_host_offload=True dropout_rate=0.0", {}, {"parameter_memory_host_offload": ""}),
+        ("mtp_num_layers=1 steps=9 new_key=3 dropout_rate=0.0", {}, {"mtp_num_layers": "", "new_key": ""}),
     ],
 )  # fmt: skip
 def test_arguments(read, named, arguments, settings, names):
@@ -115,6 +111,74 @@ def test_a_topology_to_compile_for_gives_the_chips(read):
     assert (config.settings["dp"], config.settings["fsdp"], config.gpus_stated) == (2, 128, True)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "job"),
+    [
+        ("dtype=float32", {"precision": "fp32"}),
+        ("quantization=int8", {"precision": "int8"}),
+        ("quantization=te_mxfp8", {"precision": "fp8", "fp8_scaling": "block"}),
+        ("model_name=gpt3-6b", {"seq_len": 1024}),
+        ("model_name=mixtral-8x7b use_ring_of_experts=true", {"ep_kernel": "all_gather"}),
+    ],
+)
+def test_what_changes_the_price_much_is_modelled(read, arguments, job):
+    assert read(f"{LLAMA} {arguments}").job.items() >= job.items()
+
+
+TRAIN = "python3 -m maxtext.trainers.pre_train.train base.yml"
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (f"{LLAMA} use_dpo=true", "use_dpo=true runs a reference model too"),
+        (f"{LLAMA} parameter_memory_host_offload=True", "fetches the weights from the host"),
+        (f"{LLAMA} quantization=int4", "neither int8, fp8 nor fp4"),
+        (f"{TRAIN} {LLAMA} lora.enable_lora=true lora.lora_rank=8", "does nothing in this program"),
+        (f"python3 -m maxtext.trainers.post_train.rl.train_rl {LLAMA}", "runs further models"),
+        (f"python3 -m maxtext.inference.decode base.yml {LLAMA}", "no training run"),
+        (f"python3 -m MaxText.train theirs.yml {LLAMA}", "theirs.yml, which cannot be found"),
+        ("python3 -m benchmarks.benchmark_runner xpk --model_name=x", "from a Python table"),
+        (f"for n in 1 2; do {TRAIN} {LLAMA} per_device_batch_size=$n; done", "2 runs, which differ in batch"),
+        (f'A="{LLAMA}"; ls x && A+=" remat_policy=minimal"; {TRAIN} $A', "remat_policy may or may not be given"),
+        (f"{TRAIN} model_name=llama3.1-8b", "does not say which. Give them with --cluster"),
+    ],
+)
+def test_or_else_it_is_refused(read, script, message):
+    with pytest.raises(InputError, match=message):
+        read(script, cluster_stated=False)
+
+
+def test_of_a_script_that_trains_and_then_decodes_the_training_is_read(read):
+    config = read(f"{TRAIN} {LLAMA} per_device_batch_size=1\npython3 -m maxtext.inference.decode base.yml {LLAMA}")
+    assert (config.job["batch"], config.unmodelled) == (64, ())
+
+
+@pytest.mark.parametrize(
+    ("order", "cluster", "chips", "dp"),
+    [
+        ("xpk workload create --device-type=tpu7x-4x8x8 --num-slices=1 --command=", "tpu-v7x", 256, 1),
+        ("xpk workload create --tpu-type v5p-256 --num-slices 2 --command ", "tpu-v5p", 256, 2),
+        (
+            "$BIN job submit --compute-type ct6e-standard-4t --topology 16x16 --num-slices 2 --command ",
+            "tpu-v6e",
+            512,
+            2,
+        ),
+        ("xpk workload create --device-type=h200-141gb-8 --num-nodes=4 --command=", "h200", 32, 4),
+    ],
+)
+def test_a_cloud_recipe_is_read_with_the_hardware_that_it_orders(read, order, cluster, chips, dp):
+    config = read(
+        'if ! command -v xpk &>/dev/null; then exit 1; fi\nNAME="${USER//_/-}-$(date +%H)"\n'
+        'ARGS="\\\nmodel_name=llama3.1-8b \\\nper_device_batch_size=2 run_name=${NAME} hf_path=<your-path>"\n'
+        f"{order}\"set -e && export FLAGS='--a --b' && {TRAIN} $ARGS | tee log; exit \\${{PIPESTATUS[0]}}\"",
+        cluster_stated=False,
+    )
+    assert (config.cluster.name, config.gpus, config.settings["dp"]) == (cluster, chips, dp)
+    assert config.job["batch"] == 2 * chips * config.cluster.gpu.devices
+
+
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
 
 
@@ -133,7 +197,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'
         ("model_name: llama3-8b\nici_data_parallelism: -1", "only one axis"),
         ("model_name: llama3-8b\nper_device_batch_size: 0.3", "do not divide"),
         ("model_name: llama3-8b\nici_tensor_parallelism: two", "ici_tensor_parallelism must be a number"),
-        ("kind: Deployment", "no run of MaxText"),
+        ("kind: Deployment", "no training run of MaxText"),
         ("model_name: x\n" + "#" * 400_000, "over the limit"),
     ],
     ids=lambda value: value[:30],

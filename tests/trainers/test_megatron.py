@@ -26,7 +26,6 @@ TUNED = f"{LLAMA} --vocab-size 128256 --micro-batch-size 1 --overlap-grad-reduce
 SCRIPT = f"""#!/bin/bash
 #SBATCH --nodes=16
 source ~/venv/bin/activate
-source ./site.sh
 TP=${{TP:-4}}
 DTYPE=fp8
 DATA=$(cat paths.txt)
@@ -51,12 +50,24 @@ def test_a_script_is_read_with_all_that_it_leaves_open_named(read, named):
     assert config.settings.items() >= expected.items()
     assert (config.job["model"].name, config.job["batch"], config.job["precision"]) == ("llama3-8b", 1024, "fp8")
     assert named(config) == {
-        "./site.sh": "",
         "$@": "",
         "--vocab-size": "vocab=128256",
         "--overlap-param-gather": "--overlap-param-gather",
         "--fp8-param-gather": "",
     }
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("source ./site.sh", r"\(after source ./site.sh\), which cannot be read"),
+        ("ls x && PARALLEL+=(--tp-comm-overlap)", "--tp-comm-overlap may or may not be given"),
+        ("ls x && PARALLEL+=(--tensor-model-parallel-size 2)", "--tensor-model-parallel-size may or may not be"),
+    ],
+)
+def test_shell_that_is_not_followed_is_refused_where_it_touches_the_price(read, line, message):
+    with pytest.raises(InputError, match=message):
+        read(SCRIPT.replace("srun", f"{line}\nsrun"))
 
 
 def test_with_few_flags_the_model_is_a_gpt(read):
@@ -67,7 +78,8 @@ def test_with_few_flags_the_model_is_a_gpt(read):
     )
     assert (config.job["model"].params, config.job["batch"]) == (124_439_808, 4)
     defaults = {each.key: each.value for each in config.unmodelled}
-    assert defaults == {"--bf16": None, "--attention-dropout": "0.1", "--hidden-dropout": "0.1"}
+    assert config.job["precision"] == "fp32"
+    assert defaults == {"--attention-dropout": "0.1", "--hidden-dropout": "0.1"}
 
 
 def test_deepseeks_flags_give_its_parameter_count(read):
@@ -98,8 +110,7 @@ def test_deepseeks_flags_give_its_parameter_count(read):
          {"remat": "qkv+attn+out"}, {"--recompute-modules": "remat=qkv+attn+out"}),
         ("--context-parallel-size=4 --cp-comm-type a2a", {"cp": 4, "dp": 16, "cp_kind": "all_to_all"}, {}),
         ("--context-parallel-size 4 --cp-comm-type p2p a2a", {"cp_kind": "ring"}, {"--cp-comm-type": "cp_kind=ring"}),
-        ("--optimizer-cpu-offload --optimizer-offload-fraction 0.5",
-         {"offload": "optimizer+master"}, {"--optimizer-offload-fraction": ""}),
+        ("--optimizer-cpu-offload --optimizer-offload-fraction 1.0", {"offload": "optimizer+master"}, {}),
         ("--pipeline-model-parallel-size 4 --decoder-last-pipeline-num-layers 2",
          {"pp": 4}, {"--decoder-last-pipeline-num-layers": "layers=8 a stage"}),
         ("--mtp-num-layers 1 --cuda-graph-impl none --seed 1", {}, {"--mtp-num-layers": ""}),
@@ -119,6 +130,8 @@ def test_flags(read, named, flags, settings, names):
         ("--num-experts 8 --moe-layer-freq \"__import__('os').system('touch ran')\"", "a 0 or 1 for each of the 32"),
         ("--num-experts 8 --moe-layer-freq '[1]*4000*4000*4000'", "a 0 or 1 for each of the 32"),
         ("--pipeline-model-parallel-layout 'E((t*9999|)*9999)*9999L'", "not a layout"),
+        ("--optimizer-cpu-offload --optimizer-offload-fraction 0.5", "offloads a part of the optimizer"),
+        ("--recompute-granularity full --recompute-method block --recompute-num-layers 16", "only some of the layers"),
         ("--num-layers 1e9", "past the limit"),
         ("--hidden-size 5120 --vocab-size None", "Add --vocab-size"),
     ],

@@ -15,10 +15,10 @@ from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import load_model
-from meshlens.sharding.compiler.flags import XLA_FLAGS
-from meshlens.sharding.hlo.rewrites import COMBINED_BYTES
+from meshlens.sharding.compiler.flags import training_flags
 from meshlens.trainers.config import launch
 from meshlens.trainers.trainer import Run
+from meshlens.trainers.view import launch_blocks
 
 pytestmark = pytest.mark.compiler
 
@@ -92,11 +92,6 @@ def test_the_policy_keeps_what_the_layout_does(settings, kept, capsys):
     assert ("[4,16,24]" in capsys.readouterr().out) == kept
 
 
-def test_collectives_are_combined_as_the_host_route_counts_them():
-    for kind, size in COMBINED_BYTES.items():
-        assert XLA_FLAGS[f"xla_gpu_{kind.replace('-', '_')}_combine_threshold_bytes"] == size
-
-
 def test_xla_knows_every_flag():
     """It aborts on one that it does not."""
     given = written("fsdp=8")
@@ -107,7 +102,18 @@ def test_xla_knows_every_flag():
     assert ran.stdout == "8 [2.]\n", ran.stderr
 
 
-@pytest.mark.parametrize("memory_bytes", [10e9, 64e9, 76.6e9, 83e9])
-def test_jax_is_allowed_the_memory_that_the_run_needs(memory_bytes):
-    fraction = float(written("fsdp=8", memory_bytes=memory_bytes).environment["XLA_PYTHON_CLIENT_MEM_FRACTION"])
-    assert 0.75 <= fraction < 1 and fraction * load_cluster("h100").gpu.memory_bytes >= memory_bytes
+@pytest.mark.parametrize(("memory_bytes", "fraction"), [(10e9, None), (57e9, None), (62e9, "0.90"), (73e9, "0.95")])
+def test_jax_gets_its_default_memory_or_the_advised_share_or_what_the_run_needs(memory_bytes, fraction):
+    assert written("fsdp=8", memory_bytes=memory_bytes).environment.get("XLA_CLIENT_MEM_FRACTION") == fraction
+
+
+def test_the_fraction_leaves_nccl_its_room():
+    fraction = float(written("fsdp=8", memory_bytes=90e9).environment["XLA_CLIENT_MEM_FRACTION"])
+    assert (1 - fraction) * load_cluster("h100").gpu.memory_bytes >= 1.5e9
+
+
+def test_the_shell_block_runs_in_a_shell_and_the_python_block_in_python():
+    shell, python = ("\n".join(block.lines) for block in launch_blocks(written("fsdp=8", memory_bytes=70e9)))
+    ran = subprocess.run(["sh", "-c", f"{shell}\necho $XLA_FLAGS"], env={}, capture_output=True, text=True, check=True)
+    assert ran.stdout.strip() == training_flags()
+    exec(python, {})

@@ -1,4 +1,6 @@
-"""torchtitan's keys mean what its configs say, in each of their three forms."""
+"""torchtitan's keys mean what its configs say, as it prints them and in its TOML files."""
+
+import json
 
 import pytest
 
@@ -29,7 +31,6 @@ mode = "full"
 [compile]
 enable = true
 """
-EIGHT_B = "torchrun -m torchtitan.train --module llama3 --config llama3_8b --compile.enable"
 
 
 def test_a_toml_file(read, named):
@@ -46,67 +47,56 @@ def test_a_command_overrides_the_file_that_it_names(read, tmp_path):
     assert config.settings.items() >= {"fsdp": 2, "tp": 4, "remat": "none"}.items()
 
 
-def test_a_preset_gives_what_the_command_leaves_out(read):
-    config = read("NGPU=128 MODULE=llama3 CONFIG=llama3_405b ./run_train.sh --training.steps 10")
-    assert (
-        config.settings.items() >= {"fsdp": 16, "tp": 8, "tp_overlap": True, "remat": "full", "loss_chunks": 8}.items()
+def printed(**changes):
+    """A two-layer Llama, in the form of what torchtitan prints."""
+    layer = {"attention.n_heads": 8, "attention.qkv_linear.n_kv_heads": 2, "attention.qkv_linear.head_dim": 64}
+    keys = {
+        "__class__": "Trainer.Config",
+        "training.num_tokens_per_microbatch_per_dp_rank": 4096,
+        "parallelism.tensor_parallel_degree": 2,
+        "activation_remat.__class__": "ActivationRematConfig",
+        "activation_remat.save_regions": ["attention.*"],
+        "model.__class__": "Llama3Model.Config",
+        "model.max_context_length": 2048,
+        "model.dim": 512,
+        "model.vocab_size": 1000,
+        "model.layers.{0,1}.feed_forward.w13.out_features": 1024,
+        **{f"model.layers.{{0..1}}.{key}": value for key, value in layer.items()},
+    }
+    return "[titan] a line of its log\n" + json.dumps(keys | changes, indent=2)
+
+
+def test_what_it_prints_gives_the_model_too(read):
+    config = read(printed(), "run.json", gpus=16)
+    assert config.job["model"] == load_model(
+        "layers=2,d_model=512,d_ff=1024,heads=8,kv_heads=2,vocab=1000,attention_pattern=full"
     )
-    assert (config.job["precision"], config.job["batch"], config.job["seq_len"]) == ("fp8", 32, 8192)
+    assert (config.job["batch"], config.job["seq_len"], config.job["cuda_graphs"]) == (16, 2048, True)
+    assert config.settings.items() >= {"fsdp": 8, "tp": 2, "microbatch": 2, "remat": "qkv+attn+out"}.items()
 
 
 @pytest.mark.parametrize(
-    ("arguments", "batch", "microbatch"),
+    ("text", "message"),
     [
-        ("--training.local-batch-size 2 --training.global-batch-size 512", 512, 2),
-        ("--training.num_tokens_per_microbatch_per_dp_rank=16384", 128, 2),
-        ("--training.max_context_length 2048 --training.num_tokens_per_train_step 1048576", 512, 4),
-        ("--parallelism.pipeline_parallel_degree 2 --parallelism.num_pp_microbatches 6", 32 * 6, 1),
+        (printed(**{"model.__class__": "FluxModel.Config"}), "FluxModel.Config is of a family"),
+        (printed(**{"model.layers.1.attention.n_heads": 4}), "layers differ in attention.n_heads"),
+        (printed(**{"activation_remat.offload_block_input": True}), "offloads a part"),
+        (printed()[:-40], "not valid JSON"),
+        ("MODULE=mine CONFIG=big ./run_train.sh", "--module mine --config big --print-config > run.json"),
     ],
+    ids=lambda value: value[-20:],
 )
-def test_the_batch_in_sequences_or_in_tokens(read, arguments, batch, microbatch):
-    config = read(f"{EIGHT_B} {arguments}")
-    assert (config.job["batch"], config.settings["microbatch"]) == (batch, microbatch)
+def test_what_cannot_be_priced_is_refused(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text, "run.json")
 
 
-@pytest.mark.parametrize(
-    ("arguments", "names"),
-    [
-        ("", {}),
-        ("--compile.no-enable", {"compile.enable": "a compiled model"}),
-        ("activation-checkpoint:memory-budget", {"activation_checkpoint.mode": "remat=qkv+attn+out+down"}),
-        ("--debug.deterministic --metrics.log_freq 1", {"debug.deterministic": ""}),
-        ("--config llama3_8b_mxfp8", {"--config llama3_8b_mxfp8": ""}),
-        (  # 34 units of work over 4 stages leave 9 layers on the second
-            "--parallelism.pipeline_parallel_degree 4 --training.local_batch_size 8",
-            {"parallelism.pipeline_parallel_first_stage_less_layers": "layers=8 a stage"},
-        ),
-    ],
-)
-def test_what_is_not_modelled_is_named(read, named, arguments, names):
-    assert named(read(f"{EIGHT_B} {arguments}")) == names
-
-
-def test_a_preset_of_the_users_own_needs_the_model(read, named):
-    command = "torchrun -m torchtitan.train --module mine --config big_run"
-    with pytest.raises(InputError, match=r"Unknown preset 'big_run'.* give --model"):
-        read(command)
-    assert "--config big_run" in named(read(command, model=load_model("llama3-8b")))
-
-
-@pytest.mark.parametrize(
-    ("model", "precision", "preset", "unset"),
-    [
-        ("llama3-8b", "bf16", ("--module=llama3", "--config=llama3_8b"), ()),
-        ("deepseek-v3", "fp8", ("--module=deepseek_v3", "--config=deepseek_v3_671b_float8"), ()),
-        ("llama3-405b", "bf16", ("--module=my_presets", "--config=llama3_405b_bf16"), ("precision=bf16",)),
-        ("mixtral-8x7b", "bf16", ("--module=my_presets", "--config=mixtral_8x7b"), ("model=mixtral-8x7b",)),
-    ],
-)
-def test_a_launch_never_names_a_preset_that_would_run_another_job(model, precision, preset, unset):
-    run = Run(Job(load_model(model), 128, 4096, precision), load_cluster("h100"), Layout.of("fsdp=64,remat=full"))
+def test_a_launch_is_a_recipe_that_its_command_names():
+    run = Run(Job(load_model("llama3-8b"), 128, 4096), load_cluster("h100"), Layout.of("fsdp=64,remat=full"))
     written = launch(run, load_trainer("torchtitan"), 40e9)
-    assert (written.args[:2], written.unset, written.args[-1]) == (preset, unset, "activation-checkpoint:full")
-    assert "--training.num_tokens_per_train_step=524288" in written.args
+    assert written.args == ("--module=my_recipe", "--config=run")
+    compile(recipe := written.files["my_recipe.py"], "my_recipe.py", "exec")
+    assert "num_tokens_per_train_step=524288" in recipe and 'build_model_config("8B", seq_len=4096' in recipe
 
 
 @pytest.mark.parametrize(
