@@ -1,0 +1,273 @@
+"""From a profile's files to its programs, each with its ledger and its measured step."""
+
+import contextlib
+import gzip
+import mmap
+import re
+import shutil
+import tempfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from meshlens.roofline.errors import InputError
+from meshlens.roofline.io import expanded
+from meshlens.roofline.ledger import Ledger
+
+from ..compiler.program import CompileError
+from ..compiler.workers import run_in_worker
+from ..findings.marking import mark_waste
+from ..hlo.module import Module
+from ..hlo.parser import parse_module
+from ..hlo.reading import Reading
+from .timing import Busy, Kernels, Program, Timing, is_graph
+from .xplane import ABSENT, CorruptProfile, Message, Plane, planes
+
+SUFFIXES = (".xplane.pb", ".xplane.pb.gz")
+MAX_UNPACKED_BYTES = 2**33
+
+_DEVICE = re.compile(r"/device:(GPU|TPU):\d+")
+_PROGRAM = re.compile(r"(.*)\((\d+)\)", re.DOTALL)  # as in jit_train_step(3)
+_INSTRUCTION = re.compile(r"%?([^\s=]*)")  # a TPU names an event by the whole text of its instruction
+_GPU_STATS = ("program_id", "hlo_op", "correlation_id", "cuda_graph_node_id")
+_HLO_MODULE = 1  # the field of an HloProto
+
+
+class Chip(NamedTuple):
+    """The accelerator that a profile was taken on. What the profile does not say is empty or 0."""
+
+    name: str  # such as `NVIDIA H100 80GB HBM3` or `TPU v6 Lite`
+    instruction_set: str = ""  # such as `sm_90` or `gfx942`
+    memory_bytes: int = 0
+    cores: int = 0
+
+
+class MeasuredProgram(NamedTuple):
+    """One compiled program of a profile."""
+
+    function: str  # as in `jit_train_step`
+    ledger: Ledger
+    timing: Timing
+
+
+class Profile(NamedTuple):
+    """The programs of a profile, costliest first, with what a reader of their figures has to know."""
+
+    chip: Chip
+    programs: list[MeasuredProgram]
+    notes: list[str]
+
+
+def profile_files(path: str | Path) -> list[Path]:
+    """Returns the profile's file for each host, or none if `path` is no profile.
+
+    `jax.profiler.trace(FOLDER)` writes FOLDER/plugins/profile/TIME/HOST.xplane.pb. Of several traces, this takes the last.
+    """
+    path = expanded(path)
+    if not path.is_dir():
+        return [path] if path.suffix.lower() == ".pb" or path.name.lower().endswith(SUFFIXES) else []
+    for depth in ("", "*/", "*/*/", "*/*/*/", "*/plugins/profile/*/"):
+        files = [file for suffix in SUFFIXES for file in path.glob(f"{depth}*{suffix}") if file.is_file()]
+        if files := [file for file in files if not file.name.startswith("._")]:  # macOS adds those to archives
+            last = max((file.parent for file in files), key=lambda folder: (folder.name, folder))
+            return sorted(file for file in files if file.parent == last)
+    return []
+
+
+def read_profile(
+    files: list[Path],
+    count: Callable[[Module], Reading],
+    on_device: Callable[[str, int], None] = lambda name, total: None,
+) -> Profile:
+    """Reads the files of one trace, a device at a time.
+
+    Args:
+        files: One for each host, as `profile_files` returns them.
+        count: `read_module`, with the user's settings.
+        on_device: Called after each device, with its name and the number of devices.
+    """
+    reader = _Reader(count)
+    for file in files:
+        try:
+            with _mapped(file) as data:
+                for name, devices in reader.read(planes(data), file):
+                    on_device(f"{file.name} {name}", devices * len(files))
+        except CorruptProfile:
+            raise InputError(
+                f"{file} is cut short, or is no profile. Copy it again, and end the trace before the program exits."
+            ) from None
+    return reader.profile(files[0] if len(files) == 1 else files[0].parent)
+
+
+@contextlib.contextmanager
+def _mapped(file: Path) -> Iterator[mmap.mmap]:
+    with contextlib.ExitStack() as stack:
+        try:
+            if not file.is_file():
+                raise InputError(f"There is no file {file}.")
+            opened = stack.enter_context(file.open("rb"))
+            if opened.peek(2)[:2] == b"\x1f\x8b":
+                packed, opened = gzip.GzipFile(fileobj=opened), stack.enter_context(tempfile.TemporaryFile())
+                while chunk := packed.read(shutil.COPY_BUFSIZE):
+                    if opened.write(chunk) and opened.tell() > MAX_UNPACKED_BYTES:
+                        raise InputError(f"{file} unpacks to over 8 GiB. Trace fewer steps.")
+                opened.flush()
+            data = stack.enter_context(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
+        except InputError:
+            raise
+        except (EOFError, ValueError, zlib.error, gzip.BadGzipFile):  # mmap refuses an empty file with ValueError
+            raise CorruptProfile from None
+        except OSError as error:
+            raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+        yield data
+
+
+def _hlo_text(module_proto: bytes) -> str:
+    """Runs in a worker, since jaxlib ends the process on some modules."""
+    from jaxlib import _hlo
+
+    return _hlo.HloModule.from_serialized_hlo_module_proto(module_proto).to_string()
+
+
+@dataclass
+class _Reader:
+    """Gathers each program's timings, over the devices of all hosts."""
+
+    count: Callable[[Module], Reading]
+    chip: Chip | None = None
+    has_hlo: bool = False
+    shortened: bool = False
+    programs: dict[str, Program | str] = field(default_factory=dict)  # or why it cannot be read
+    timings: dict[str, list[Timing]] = field(default_factory=lambda: defaultdict(list))
+    unread_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    total_s: float = 0.0
+
+    def read(self, all_planes: list[Plane], file: Path) -> Iterator[tuple[str, int]]:
+        """Adds one host's devices, and yields after each its name and their number."""
+        if not any(plane.name.startswith(("/host:", "/device:")) for plane in all_planes):
+            raise InputError(f"{file} is no profile. Name the .xplane.pb that jax.profiler.trace wrote, or its folder.")
+        tables = (plane for plane in all_planes if plane.name == "/host:metadata")
+        protos = {name: proto for plane in tables for name, proto in plane.attachments("Hlo Proto")}
+        self.has_hlo |= bool(protos)
+        devices = [plane for plane in all_planes if _DEVICE.fullmatch(plane.name) and plane.lines]
+        for plane in devices:
+            self.chip = self.chip or _chip(plane)
+            by_program, busy, shortened = (_tpu_kernels if "TPU" in plane.name else _gpu_kernels)(plane)
+            self.shortened |= shortened
+            names = {match[2]: match[0] for match in map(_PROGRAM.fullmatch, protos) if match}
+            for number, kernels in by_program:
+                name = names.get(number, f"program ({number})")
+                seconds = float(np.sum(kernels.end_ns - kernels.start_ns)) / 1e9
+                self.total_s += seconds
+                if isinstance(program := self._program(name, protos.get(name)), Program):
+                    self.timings[name].append(program.timing(kernels, busy))
+                else:
+                    self.unread_s[name] += seconds
+            yield plane.name, len(devices)
+
+    def _program(self, name: str, proto: Message | None) -> Program | str:
+        if name not in self.programs:
+            if not (module_proto := proto and next(proto.children(_HLO_MODULE), None)):
+                return "The profile does not hold its HLO."
+            try:
+                module = parse_module(run_in_worker(_hlo_text, bytes(module_proto)))
+            except CompileError as error:
+                advice = "Install the version of JAX that took the profile."
+                self.programs[name] = f"This jaxlib cannot read its HLO ({str(error).rstrip('.')}). {advice}"
+            else:
+                reading = self.count(module)
+                self.programs[name] = Program(module, reading.program, mark_waste(module, reading))
+        return self.programs[name]
+
+    def profile(self, origin: Path) -> Profile:
+        """Returns what has been gathered, or raises `InputError` if that holds no step."""
+        if not self.chip:
+            raise InputError(
+                f"{origin} has no kernels of a GPU or a TPU, so it is from a CPU or the devices were not traced. Trace "
+                "the step on its accelerator, and call block_until_ready before the trace ends."
+            )
+        if not self.has_hlo:
+            raise InputError(
+                f"{origin} holds no HLO, so there is nothing to price. Trace again with jax.profiler.trace, and leave "
+                "ProfileOptions.enable_hlo_proto on."
+            )
+        notes = [
+            f"{name} is left out, with {seconds / self.total_s:.0%} of the kernels' time. "
+            f"{self.programs.get(name, 'The profile does not hold its HLO.')}"
+            for name, seconds in sorted(self.unread_s.items(), key=lambda item: -item[1])
+            if seconds > 0.01 * self.total_s
+        ]
+        if not self.timings:
+            why = notes[0] if notes else "Trace a few whole steps of a jitted function."
+            raise InputError(f"{origin} has no step to explain. {why}")
+        if self.shortened:
+            notes.append("The trace is very long, so only the last million kernels of each stream were read.")
+        programs = [
+            MeasuredProgram(name.rpartition("(")[0], program.ledger, Timing.mean(self.timings[name]))
+            for name, program in self.programs.items()
+            if isinstance(program, Program)
+        ]
+        programs.sort(key=lambda program: -program.timing.step_s * program.timing.steps)
+        return Profile(self.chip, programs, notes)
+
+
+def _chip(plane: Plane) -> Chip:
+    def number(stat: str) -> int:
+        return value if isinstance(value := plane.stats.get(stat), int) else 0
+
+    name = str(plane.stats.get("gpu_device_name") or plane.stats.get("device_type_string") or "")
+    prefix = "gfx" if str(plane.stats.get("device_vendor")) == "AMD" else "sm_"
+    major, minor = number("compute_cap_major"), number("compute_cap_minor")
+    return Chip(name, f"{prefix}{major}{minor}" if major else "", number("memory_size"), number("core_count"))
+
+
+def _labelled(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers the distinct rows in the order in which they first occur. Returns each row's number, and those firsts."""
+    key = np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        values, codes = np.unique(column, return_inverse=True)
+        _, firsts, key = np.unique(key * len(values) + codes, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(firsts))[key], np.sort(firsts)
+
+
+def _gpu_kernels(plane: Plane) -> tuple[list[tuple[str, Kernels]], Busy, bool]:
+    """Returns each program's number and kernels, when the GPU was busy, and whether early kernels were left out."""
+    events, shortened = plane.events([line for line in plane.lines if line.name.startswith("Stream")], _GPU_STATS)
+    program, instruction, launch, node = events.stats.T
+    order = np.lexsort((events.start_ns, launch, program))
+    order = order[(program[order] != ABSENT) & (instruction[order] != ABSENT)]
+    graphs = [code for code in np.unique(instruction).tolist() if is_graph(plane.text(code))]
+    by_program = []
+    for own in np.split(order, np.flatnonzero(np.diff(program[order])) + 1) if order.size else ():
+        # The kernels of a graph share one launch. Where its nodes have no ids, their places in it tell them apart.
+        place = np.arange(len(own)) - np.searchsorted(launch[own], launch[own])
+        in_graph = np.where(node[own] == ABSENT, place, node[own]) * np.isin(instruction[own], graphs)
+        label, firsts = _labelled(events.name[own], instruction[own], in_graph)
+        labels = [(plane.text(events.name[first]), plane.text(instruction[first])) for first in own[firsts]]
+        kernels = Kernels(events.start_ns[own], events.end_ns[own], label, labels)
+        by_program.append((plane.text(program[own[0]]), kernels))
+    return by_program, Busy(events.start_ns, events.end_ns), shortened
+
+
+def _tpu_kernels(plane: Plane) -> tuple[list[tuple[str, Kernels]], Busy, bool]:
+    """Returns the same for a TPU, which has one line for the runs of programs and one for their instructions."""
+    runs, _ = plane.events(line for line in plane.lines if line.name == "XLA Modules")
+    events, shortened = plane.events(line for line in plane.lines if line.name == "XLA Ops")
+    traced = runs.start_ns >= (events.start_ns.min() if shortened else -np.inf)
+    by_program = []
+    for code in np.unique(runs.name[traced]).tolist():
+        began_ns, ended_ns = (np.sort(column[traced & (runs.name == code)]) for column in runs[:2])
+        run = np.searchsorted(began_ns, events.start_ns, side="right") - 1
+        own = np.flatnonzero((run >= 0) & (events.start_ns < ended_ns[run]))
+        if own.size and (match := _PROGRAM.fullmatch(plane.text(code))):
+            label, firsts = _labelled(events.name[own])
+            names = [_INSTRUCTION.findall(plane.text(name))[0] for name in events.name[own[firsts]]]
+            labels = list(zip(names, names, strict=True))
+            kernels = Kernels(events.start_ns[own], events.end_ns[own], label, labels, (began_ns, ended_ns))
+            by_program.append((match[2], kernels))
+    return by_program, Busy(runs.start_ns, runs.end_ns), shortened
