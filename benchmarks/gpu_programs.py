@@ -87,26 +87,31 @@ def _rope(x: jax.Array) -> jax.Array:
 
 
 def _scaled_dot(left: jax.Array, right: jax.Array, left_dtype: Any, right_dtype: Any) -> jax.Array:
-    def narrow(x: jax.Array, dtype: Any) -> tuple:
-        scale = jnp.max(jnp.abs(x)).astype(F32) / float(jnp.finfo(dtype).max) + 1e-20
+    def quantize(x: jax.Array, dtype: Any) -> tuple:
+        scale = jnp.max(jnp.abs(x)).astype(F32) / (127 if dtype == jnp.int8 else float(jnp.finfo(dtype).max)) + 1e-20
         return (x / scale).astype(dtype), scale
 
-    (left, left_scale), (right, right_scale) = narrow(left, left_dtype), narrow(right, right_dtype)
-    return (left.astype(BF16) * left_scale.astype(BF16)) @ (right.astype(BF16) * right_scale.astype(BF16))
+    (left, left_scale), (right, right_scale) = quantize(left, left_dtype), quantize(right, right_dtype)
+    product = jnp.matmul(left, right, preferred_element_type=jnp.int32 if left_dtype == jnp.int8 else BF16)
+    return product.astype(BF16) * (left_scale * right_scale).astype(BF16)
 
 
-@jax.custom_vjp
-def _fp8_dot(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return _scaled_dot(x, weight, jnp.float8_e4m3fn, jnp.float8_e4m3fn)
+def _quantized_dot(dtype: Any, gradient_dtype: Any) -> Callable:
+    """A matmul whose operands are quantized, each by its largest value, in the backward pass too."""
+
+    def backward(saved: tuple, dy: jax.Array) -> tuple:
+        return _scaled_dot(dy, saved[1].T, gradient_dtype, dtype), _scaled_dot(saved[0].T, dy, dtype, gradient_dtype)
+
+    dot = jax.custom_vjp(lambda x, weight: _scaled_dot(x, weight, dtype, dtype))
+    dot.defvjp(lambda x, weight: (dot(x, weight), (x, weight)), backward)
+    return dot
 
 
-_fp8_dot.defvjp(
-    lambda x, weight: (_fp8_dot(x, weight), (x, weight)),
-    lambda saved, dy: (
-        _scaled_dot(dy, saved[1].T, jnp.float8_e5m2, jnp.float8_e4m3fn),
-        _scaled_dot(saved[0].T, dy, jnp.float8_e4m3fn, jnp.float8_e5m2),
-    ),
-)
+MATMULS = {
+    "plain": jnp.matmul,
+    "fp8": _quantized_dot(jnp.float8_e4m3fn, jnp.float8_e5m2),
+    "int8": _quantized_dot(jnp.int8, jnp.int8),
+}
 
 
 def _experts(x: jax.Array, weights: dict, top_k: int, ragged: bool) -> jax.Array:
@@ -140,7 +145,7 @@ def decoder(
     attention: str = "cudnn",
     remat: bool = True,
     scan: bool = True,
-    fp8: bool = False,
+    matmul: str = "plain",
     experts: int = 0,
     top_k: int = 2,
     ragged: bool = False,
@@ -158,7 +163,7 @@ def decoder(
 
     def layer(x: jax.Array, own: dict) -> tuple:
         def dot(rows: jax.Array, name: str) -> jax.Array:
-            return (_fp8_dot if fp8 else jnp.matmul)(rows, own[name].astype(dtype))
+            return MATMULS[matmul](rows, own[name].astype(dtype))
 
         normed = _norm(x, own["norm1"])
         q, k, v = (dot(normed, name).reshape(batch, seq_len, -1, head) for name in "qkv")

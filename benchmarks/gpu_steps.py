@@ -20,9 +20,9 @@ import jax
 from benchmarks.gpu_programs import BF16, F32, attentions, built_in, decoder, graph_network, grouped_matmuls, lstm, unet
 
 SUSTAINED_S = 1.5  # of steps before the timed ones, so that the clock has fallen to the power limit's
-AT_ONCE = 7
+AT_ONCE = 4  # compiles, which share the GPU's memory as they autotune
 FLAGS = {
-    "graphs": "--xla_enable_command_buffers_during_profiling=true",
+    "fused": "--xla_gpu_experimental_use_ragged_dot_fusion=true",
     "nographs": "--xla_gpu_enable_command_buffer=",
 }
 EXPERTS = ((8, 4096, 4096, 14336), (8, 512, 4096, 14336), (16, 2048, 2048, 768), (64, 512, 2048, 1408))
@@ -33,7 +33,8 @@ tiny = partial(decoder, 8, 256, 1024, 4, 256, vocab=4096, head=64, remat=False, 
 CASES = {
     "llama_8b": partial(decoder, 6, 4096, 14336, 2, 8192, vocab=128256),
     "llama_1b": partial(decoder, 8, 2048, 8192, 4, 4096, head=64, remat=False, scan=False),
-    "llama_fp8": partial(decoder, 4, 4096, 14336, 4, 4096, fp8=True),
+    "llama_fp8": partial(decoder, 4, 4096, 14336, 4, 4096, matmul="fp8"),
+    "llama_int8": partial(decoder, 4, 4096, 14336, 4, 4096, matmul="int8"),
     "moe_ragged": partial(decoder, 2, 2048, 1408, 2, 4096, experts=16, top_k=4, ragged=True),
     "built_in_llama": partial(built_in, "llama3-1b", 16, 4, 4096, "microbatch=2,remat=qkv+attn+out"),
     "built_in_moe": partial(built_in, "qwen3-30b-a3b", 3, 4, 4096, "microbatch=4,remat=full"),
@@ -44,13 +45,16 @@ CASES = {
     "graph_bf16": partial(graph_network, 2**17, 2**22, 256, 3, BF16),
     "grouped_batched": partial(grouped_matmuls, False, EXPERTS),
     "grouped_ragged": partial(grouped_matmuls, True, (EXPERTS[1], EXPERTS[2], EXPERTS[4])),
+    "grouped_ragged-fused": partial(grouped_matmuls, True, EXPERTS[1:5]),
+    "attention_wide": partial(attentions, tuple((4, 4096, 32, 32, width, True) for width in (64, 96, 128, 192, 256))),
     "attention": partial(attentions, tuple(HEADS)),
     "lstm": partial(lstm, 1024, 64, 256),
-    "tiny-graphs": tiny,
+    "tiny": tiny,
     "tiny-nographs": tiny,
-    "scanned-graphs": partial(decoder, 12, 1024, 4096, 8, 1024, head=64),
+    "scanned": partial(decoder, 12, 1024, 4096, 8, 1024, head=64),
     "llama_f32": partial(decoder, 4, 2048, 5632, 4, 2048, attention="xla", dtype=F32),
     "built_in_fp8": partial(built_in, "llama3-8b", 4, 2, 4096, "microbatch=2,remat=none", precision="fp8"),
+    "loop-nographs": partial(decoder, 2, 1024, 4096, 8, 1024, vocab=8192),
     "loop": partial(decoder, 2, 1024, 4096, 8, 1024, vocab=8192),
 }
 
