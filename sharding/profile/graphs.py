@@ -9,7 +9,7 @@ is with a reference, and the library kernels fall into place between the fusions
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ _KERNEL_ROLES = {
     "attention": r"sdpa|fmha|flash|attn",
     "matmul": r"gemm|gemv|nvjet|cutlass|xmma|cijk_|conv|dot_kernel",
 }
+_SLICING = frozenset({"parameter", "bitcast", "slice", "dynamic-slice", "dynamic-update-slice"})
 _CALL_ROLES = {"attention": r"fmha|attn|attention", "matmul": r"cublas|gemm|conv|cudnn"}
 
 # The costs of an alignment, which only count against each other.
@@ -57,21 +58,24 @@ def with_wrapped(instruction: Instruction) -> Iterator[Instruction]:
             yield from with_wrapped(inner)
 
 
-def name_kernels(launches: Sequence[Launch], schedule: Sequence[Instruction]) -> list[Instruction | None]:
+def name_kernels(
+    launches: Sequence[Launch], schedule: Sequence[Instruction], by_name: Mapping[str, Instruction]
+) -> list[Instruction | None]:
     """Returns the instruction that ran each kernel, or None where none can have.
 
     Args:
         launches: Kernels in the order of their launch, with each loop's body about once.
         schedule: The instructions that may launch kernels, in the order of the module.
+        by_name: The same by their names, and by the names of the instructions that they wrap.
     """
     found = [launch.instruction for launch in launches]
     # Collectives run beside the other kernels, so they keep their order only among themselves.
     for collectives in (False, True):
         chosen = [index for index, launch in enumerate(launches) if _communicates(launch) == collectives]
-        candidates = [instruction for instruction in schedule if is_collective(instruction) == collectives]
+        candidates = _Candidates([op for op in schedule if is_collective(op) == collectives], by_name)
         for index, position in zip(chosen, _align([launches[index] for index in chosen], candidates), strict=True):
             if position is not None:
-                found[index] = candidates[position]
+                found[index] = candidates.schedule[position]
     return found
 
 
@@ -99,7 +103,9 @@ def _instruction_role(instruction: Instruction) -> str:
 
 def _may_be_memcpy(instruction: Instruction) -> bool:
     """XLA runs a fusion that only moves a contiguous slice as a memcpy."""
-    return any(inner.opcode in ("slice", "dynamic-slice", "dynamic-update-slice") for inner in with_wrapped(instruction))
+    _, *inside = with_wrapped(instruction)
+    slices = any(inner.opcode.endswith("slice") for inner in inside)
+    return slices and all(inner.opcode in _SLICING or inner.shape.size <= 1 for inner in inside)
 
 
 def _code(instruction: Instruction) -> tuple[str, ...]:
@@ -110,10 +116,10 @@ def _code(instruction: Instruction) -> tuple[str, ...]:
 class _Candidates:
     """The places in a schedule that a kernel may belong to, each with the cost of saying that it does."""
 
-    def __init__(self, schedule: Sequence[Instruction]) -> None:
+    def __init__(self, schedule: Sequence[Instruction], by_name: Mapping[str, Instruction]) -> None:
         self.schedule = schedule
         self.positions = {instruction: position for position, instruction in enumerate(schedule)}
-        self.by_name = {re.sub(r"\W", "_", op.name): op for op in schedule}
+        self.by_name = {re.sub(r"\W", "_", name): op for name, op in by_name.items() if op in self.positions}
         self.by_code: dict[tuple, list[int]] = defaultdict(list)
         for position, instruction in enumerate(schedule):
             self.by_code[_code(instruction)].append(position)
@@ -143,9 +149,8 @@ class _Candidates:
         return costs
 
 
-def _align(launches: Sequence[Launch], schedule: Sequence[Instruction]) -> list[int | None]:
+def _align(launches: Sequence[Launch], candidates: _Candidates) -> list[int | None]:
     """Returns each kernel's position in the cheapest alignment that a beam search finds."""
-    candidates = _Candidates(schedule)
     # From (position, whether its main kernel has run) to (cost, the positions so far as a linked list).
     paths: dict[tuple[int, bool], tuple[float, Any]] = {(-1, True): (0.0, None)}
     for launch in launches:

@@ -20,22 +20,29 @@ from meshlens.roofline.io import expanded
 from meshlens.roofline.ledger import Ledger
 
 from ..compiler.program import CompileError
-from ..compiler.workers import run_in_worker
 from ..findings.marking import mark_waste
 from ..hlo.module import Module
-from ..hlo.parser import parse_module
 from ..hlo.reading import Reading
+from .protos import read_proto
 from .timing import Busy, Kernels, Program, Timing, is_graph
 from .xplane import ABSENT, CorruptProfile, Message, Plane, planes
 
 SUFFIXES = (".xplane.pb", ".xplane.pb.gz")
 MAX_UNPACKED_BYTES = 2**33
 
+_FIRST_PLANE = re.compile(rb"\n.{1,17}\x12.(/host:|/device:|Task Environment)", re.DOTALL)
 _DEVICE = re.compile(r"/device:(GPU|TPU):\d+")
 _PROGRAM = re.compile(r"(.*)\((\d+)\)", re.DOTALL)  # as in jit_train_step(3)
 _INSTRUCTION = re.compile(r"%?([^\s=]*)")  # a TPU names an event by the whole text of its instruction
-_GPU_STATS = ("program_id", "hlo_op", "correlation_id", "cuda_graph_node_id")
-_HLO_MODULE = 1  # the field of an HloProto
+_GPU_STATS = ("program_id", "hlo_module", "hlo_op", "correlation_id", "cuda_graph_node_id")
+_DERIVED_LINES = (
+    "XLA ",
+    "Steps",
+    "Framework ",
+    "TensorFlow ",
+    "Source code",
+    "Launch Stats",
+)  # they repeat the streams
 
 
 class Chip(NamedTuple):
@@ -66,17 +73,25 @@ class Profile(NamedTuple):
 def profile_files(path: str | Path) -> list[Path]:
     """Returns the profile's file for each host, or none if `path` is no profile.
 
-    `jax.profiler.trace(FOLDER)` writes FOLDER/plugins/profile/TIME/HOST.xplane.pb. Of several traces, this takes the last.
+    `jax.profiler.trace(FOLDER)` writes FOLDER/plugins/profile/TIME/HOST.xplane.pb. Of several, this takes the last.
     """
     path = expanded(path)
     if not path.is_dir():
-        return [path] if path.suffix.lower() == ".pb" or path.name.lower().endswith(SUFFIXES) else []
-    for depth in ("", "*/", "*/*/", "*/*/*/", "*/plugins/profile/*/"):
+        return [path] if path.name.lower().endswith(SUFFIXES) or _starts_like_a_profile(path) else []
+    for depth in ("", "plugins/profile/*/", "profile/*/", "*/", "*/plugins/profile/*/"):
         files = [file for suffix in SUFFIXES for file in path.glob(f"{depth}*{suffix}") if file.is_file()]
         if files := [file for file in files if not file.name.startswith("._")]:  # macOS adds those to archives
             last = max((file.parent for file in files), key=lambda folder: (folder.name, folder))
             return sorted(file for file in files if file.parent == last)
     return []
+
+
+def _starts_like_a_profile(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as opened:
+                return bool(_FIRST_PLANE.match(opened.read(64)))
+    return False
 
 
 def read_profile(
@@ -127,13 +142,6 @@ def _mapped(file: Path) -> Iterator[mmap.mmap]:
         yield data
 
 
-def _hlo_text(module_proto: bytes) -> str:
-    """Runs in a worker, since jaxlib ends the process on some modules."""
-    from jaxlib import _hlo
-
-    return _hlo.HloModule.from_serialized_hlo_module_proto(module_proto).to_string()
-
-
 @dataclass
 class _Reader:
     """Gathers each program's timings, over the devices of all hosts."""
@@ -159,30 +167,36 @@ class _Reader:
             self.chip = self.chip or _chip(plane)
             by_program, busy, shortened = (_tpu_kernels if "TPU" in plane.name else _gpu_kernels)(plane)
             self.shortened |= shortened
-            names = {match[2]: match[0] for match in map(_PROGRAM.fullmatch, protos) if match}
+            names = {key: match[0] for match in map(_PROGRAM.fullmatch, protos) if match for key in match.groups()}
             for number, kernels in by_program:
-                name = names.get(number, f"program ({number})")
+                name = names.get(number, "")
                 seconds = float(np.sum(kernels.end_ns - kernels.start_ns)) / 1e9
                 self.total_s += seconds
-                if isinstance(program := self._program(name, protos.get(name)), Program):
+                if isinstance(program := self._program(name, protos[name]) if name else None, Program):
                     self.timings[name].append(program.timing(kernels, busy))
                 else:
                     self.unread_s[name] += seconds
             yield plane.name, len(devices)
 
-    def _program(self, name: str, proto: Message | None) -> Program | str:
+    def _program(self, name: str, proto: Message) -> Program | str:
         if name not in self.programs:
-            if not (module_proto := proto and next(proto.children(_HLO_MODULE), None)):
-                return "The profile does not hold its HLO."
             try:
-                module = parse_module(run_in_worker(_hlo_text, bytes(module_proto)))
+                module, starts = read_proto(proto)
             except CompileError as error:
-                advice = "Install the version of JAX that took the profile."
-                self.programs[name] = f"This jaxlib cannot read its HLO ({str(error).rstrip('.')}). {advice}"
+                self.programs[name] = str(error).rstrip(".")
             else:
                 reading = self.count(module)
-                self.programs[name] = Program(module, reading.program, mark_waste(module, reading))
+                self.programs[name] = Program(module, reading.program, mark_waste(module, reading), starts)
         return self.programs[name]
+
+    def _left_out(self, name: str) -> str:
+        share = f"{self.unread_s[name] / self.total_s:.0%} of the kernels' time"
+        if not name:
+            return f"{share} is left out: it is XLA's autotuning during a compile, or a program whose HLO is missing."
+        return (
+            f"{name}, with {share}, is left out. This jaxlib cannot read its HLO ({self.programs[name]}). Install the "
+            "version of JAX that took the profile."
+        )
 
     def profile(self, origin: Path) -> Profile:
         """Returns what has been gathered, or raises `InputError` if that holds no step."""
@@ -196,12 +210,8 @@ class _Reader:
                 f"{origin} holds no HLO, so there is nothing to price. Trace again with jax.profiler.trace, and leave "
                 "ProfileOptions.enable_hlo_proto on."
             )
-        notes = [
-            f"{name} is left out, with {seconds / self.total_s:.0%} of the kernels' time. "
-            f"{self.programs.get(name, 'The profile does not hold its HLO.')}"
-            for name, seconds in sorted(self.unread_s.items(), key=lambda item: -item[1])
-            if seconds > 0.01 * self.total_s
-        ]
+        unread = sorted(self.unread_s, key=self.unread_s.__getitem__, reverse=True)
+        notes = [self._left_out(name) for name in unread if self.unread_s[name] > 0.01 * self.total_s]
         if not self.timings:
             why = notes[0] if notes else "Trace a few whole steps of a jitted function."
             raise InputError(f"{origin} has no step to explain. {why}")
@@ -221,9 +231,11 @@ def _chip(plane: Plane) -> Chip:
         return value if isinstance(value := plane.stats.get(stat), int) else 0
 
     name = str(plane.stats.get("gpu_device_name") or plane.stats.get("device_type_string") or "")
-    prefix = "gfx" if str(plane.stats.get("device_vendor")) == "AMD" else "sm_"
     major, minor = number("compute_cap_major"), number("compute_cap_minor")
-    return Chip(name, f"{prefix}{major}{minor}" if major else "", number("memory_size"), number("core_count"))
+    instruction_set = f"sm_{major}{minor}"
+    if str(plane.stats.get("device_vendor")) == "AMD":  # its last digit is not recorded
+        instruction_set = "gfx942" if (major, minor) == (9, 4) else f"gfx{major}{minor}0"
+    return Chip(name, instruction_set if major else "", number("memory_size"), number("core_count"))
 
 
 def _labelled(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -237,8 +249,10 @@ def _labelled(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _gpu_kernels(plane: Plane) -> tuple[list[tuple[str, Kernels]], Busy, bool]:
     """Returns each program's number and kernels, when the GPU was busy, and whether early kernels were left out."""
-    events, shortened = plane.events([line for line in plane.lines if line.name.startswith("Stream")], _GPU_STATS)
-    program, instruction, launch, node = events.stats.T
+    streams = [line for line in plane.lines if not line.name.startswith(_DERIVED_LINES)]
+    events, shortened = plane.events(streams, _GPU_STATS)
+    program, function, instruction, launch, node = events.stats.T
+    program = np.where(program == ABSENT, function, program)
     order = np.lexsort((events.start_ns, launch, program))
     order = order[(program[order] != ABSENT) & (instruction[order] != ABSENT)]
     graphs = [code for code in np.unique(instruction).tolist() if is_graph(plane.text(code))]
@@ -264,10 +278,11 @@ def _tpu_kernels(plane: Plane) -> tuple[list[tuple[str, Kernels]], Busy, bool]:
         began_ns, ended_ns = (np.sort(column[traced & (runs.name == code)]) for column in runs[:2])
         run = np.searchsorted(began_ns, events.start_ns, side="right") - 1
         own = np.flatnonzero((run >= 0) & (events.start_ns < ended_ns[run]))
+        own = own[np.argsort(events.start_ns[own], kind="stable")]
         if own.size and (match := _PROGRAM.fullmatch(plane.text(code))):
             label, firsts = _labelled(events.name[own])
             names = [_INSTRUCTION.findall(plane.text(name))[0] for name in events.name[own[firsts]]]
             labels = list(zip(names, names, strict=True))
-            kernels = Kernels(events.start_ns[own], events.end_ns[own], label, labels, (began_ns, ended_ns))
+            kernels = Kernels(events.start_ns[own], events.end_ns[own], label, labels, began_ns)
             by_program.append((match[2], kernels))
-    return by_program, Busy(runs.start_ns, runs.end_ns), shortened
+    return by_program, Busy(events.start_ns, events.end_ns), shortened

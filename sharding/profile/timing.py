@@ -1,5 +1,6 @@
 """From the kernels of a program on one device to its steps, and to where the time of a mean step goes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,9 +15,10 @@ from ..hlo.graph import Body
 from ..hlo.module import Computation, Instruction, Module
 from .graphs import Launch, is_collective, name_kernels, with_wrapped
 
-SLOW_STEP = 1.1  # a step that takes so many times the median is warm-up or a stall, and is left out
+WARM_UP, STALL = 1.1, 2.0  # a step is left out if it takes so many times the median: at the start, and later
 NS = 1e-9
 
+_GRAPH = re.compile(r"command_buffer.*|call(\.\d+)*")  # older versions make each graph a call
 _CONTAINERS = frozenset({"while", "conditional", "call"})
 _NO_KERNEL = frozenset(
     {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier", "add-dependency"}
@@ -41,7 +43,8 @@ class Timing:
         idle_s: The median time between two steps in which the device runs nothing.
         other_programs_s: The median time between two steps in which it runs other programs.
         steps: How many steps the means are over, on all devices together.
-        slow_steps: How many more were left out, for taking over `SLOW_STEP` times the median.
+        slow_steps: How many more were left out, as warm-up or stalls.
+        left_out_s: The kernels' time in all steps that were left out, on all devices together.
         computing_s: For each device, the time of a step in kernels other than collectives and host transfers.
     """
 
@@ -51,6 +54,7 @@ class Timing:
     other_programs_s: float = 0.0
     steps: int = 1
     slow_steps: int = 0
+    left_out_s: float = 0.0
     computing_s: tuple[float, ...] = ()
 
     @classmethod
@@ -67,6 +71,7 @@ class Timing:
             other_programs_s=float(np.mean([timing.other_programs_s for timing in timings])),
             steps=sum(timing.steps for timing in timings),
             slow_steps=sum(timing.slow_steps for timing in timings),
+            left_out_s=sum(timing.left_out_s for timing in timings),
             computing_s=tuple(seconds for timing in timings for seconds in timing.computing_s),
         )
 
@@ -98,7 +103,7 @@ class Kernels(NamedTuple):
     end_ns: np.ndarray
     label: np.ndarray  # an index into `labels`
     labels: list[tuple[str, str]]  # (kernel, instruction), in the order of first launch; a graph's nodes have one each
-    runs: tuple[np.ndarray, np.ndarray] | None = None  # when the program starts and ends, which only TPUs record
+    step_starts_ns: np.ndarray | None = None  # only TPUs record them
 
 
 @dataclass
@@ -108,6 +113,7 @@ class Program:
     module: Module
     dataflow: Body
     ledger: Ledger
+    starts: dict[str, str]  # from the name of an asynchronous instruction to that of its start
     _named: dict[tuple, list[Instruction | None]] = field(default_factory=dict)  # devices mostly run the same kernels
 
     @cached_property
@@ -130,10 +136,8 @@ class Program:
 
     @cached_property
     def _by_name(self) -> dict[str, Instruction]:
-        """What an asynchronous start wraps stands for that start."""
-        starts = (op for op in self._stages if op.opcode == "async-start")
-        wrapped = {inner.name: op for op in starts for inner in op.called[0].instructions}
-        return wrapped | {op.name: op for op in self._stages}
+        names = {op.name: op for op in self._stages}
+        return {wrapped: names[start] for wrapped, start in self.starts.items() if start in names} | names
 
     @cached_property
     def _counts(self) -> dict[str, float]:
@@ -157,37 +161,37 @@ class Program:
             instruction = start
         return next(filter(None, map(self._entries.get, with_wrapped(instruction))), instruction.name)
 
-    def instructions(self, labels: Sequence[tuple[str, str]]) -> list[Instruction | None]:
+    def instructions(self, labels: Sequence[tuple[str, str]], on_gpu: bool) -> list[Instruction | None]:
         """Returns the instruction behind each (kernel, instruction) of a profile, where it can be told."""
         if (key := tuple(labels)) not in self._named:
-            named = [None if is_graph(name) else self._by_name.get(name) for _, name in labels]
-            if any(is_graph(name) for _, name in labels):
+            named = [None if is_graph(name) and on_gpu else self._by_name.get(name) for _, name in labels]
+            if on_gpu and any(is_graph(name) for _, name in labels):
                 silent = _NO_KERNEL | _CONTAINERS
                 schedule = [op for op in self._stages if op.opcode not in silent and not op.opcode.endswith("-done")]
                 launches = [Launch(kernel, op) for (kernel, _), op in zip(labels, named, strict=True)]
-                named = name_kernels(launches, schedule)
+                named = name_kernels(launches, schedule, self._by_name)
             self._named[key] = named
         return self._named[key]
 
     def timing(self, kernels: Kernels, device: Busy) -> Timing:
         """Returns the mean step of the program's kernels on a device. `device` covers the kernels of all programs."""
-        instructions = self.instructions(kernels.labels)
-        if kernels.runs:
-            # A TPU lists a loop as well as what runs inside it.
-            leaves = np.array([not (op and op.opcode in _CONTAINERS) for op in instructions], bool)[kernels.label]
-            start_ns, end_ns, label = (column[leaves] for column in kernels[:3])
-            began_ns, ended_ns = kernels.runs
-            step = np.searchsorted(began_ns, start_ns, side="right") - 1
+        start_ns, end_ns, label, labels, step_starts_ns = kernels
+        instructions = self.instructions(labels, on_gpu=step_starts_ns is None)
+        if step_starts_ns is None:
+            firsts = self._first_kernels(kernels, instructions)
         else:
-            start_ns, end_ns, label = kernels[:3]
-            firsts = self._first_kernels(label, instructions)
-            began_ns, ended_ns = np.minimum.reduceat(start_ns, firsts), np.maximum.reduceat(end_ns, firsts)
-            step = np.searchsorted(firsts, np.arange(len(label)), side="right") - 1
-        whole = _whole_steps(np.bincount(step, minlength=len(began_ns)))
-        spans_ns = ended_ns - began_ns
-        steady = whole & (spans_ns <= _longest_steady(spans_ns[whole]))
-        start_ns, end_ns, label = (column[steady[step]] for column in (start_ns, end_ns, label))
-        spent, computing_ns = self._spent(start_ns, end_ns, label, kernels.labels, instructions)
+            # A TPU lists a loop as well as what runs inside it.
+            leaves = np.array([not (op and op.opcode in _CONTAINERS) for op in instructions], bool)[label]
+            if leaves.any():
+                start_ns, end_ns, label = start_ns[leaves], end_ns[leaves], label[leaves]
+            firsts = np.unique(np.searchsorted(step_starts_ns, start_ns, side="right"), return_index=True)[1]
+        began_ns, ended_ns = np.minimum.reduceat(start_ns, firsts), np.maximum.reduceat(end_ns, firsts)
+        sizes, spans_ns = np.diff(firsts, append=len(label)), ended_ns - began_ns
+        running_ns, whole = np.add.reduceat(end_ns - start_ns, firsts), _whole_steps(sizes)
+        steady = whole.copy()
+        steady[whole] = _steady_steps(spans_ns[whole])
+        start_ns, end_ns, label = (column[np.repeat(steady, sizes)] for column in (start_ns, end_ns, label))
+        spent, computing_ns = self._spent(start_ns, end_ns, label, labels, instructions)
 
         steps, before = int(steady.sum()), np.flatnonzero(steady[1:])
         others_ns = device.within_ns(ended_ns[before], began_ns[before + 1])
@@ -199,18 +203,20 @@ class Program:
             other_programs_s=max(float(np.median(others_ns)), 0) * NS if before.size else 0.0,
             steps=steps,
             slow_steps=int(whole.sum()) - steps,
+            left_out_s=float(running_ns[~steady].sum()) * NS,
             computing_s=(computing_ns * NS / steps,),
         )
 
-    def _first_kernels(self, label: np.ndarray, instructions: list[Instruction | None]) -> np.ndarray:
+    def _first_kernels(self, kernels: Kernels, instructions: list[Instruction | None]) -> np.ndarray:
         """Returns the index of each step's first kernel. A GPU's profile does not mark steps."""
+        start_ns, end_ns, label = kernels[:3]
         stage = np.array([self._stages[op] if op else -1 for op in instructions])[label]
         known = np.flatnonzero(stage >= 0)
         if not known.size:
             return np.zeros(1, int)
-        if np.ptp(stage[known]):  # a step begins where the schedule starts over, with more than a reordering
-            stages = np.unique(stage[known], return_inverse=True)[1]
-            return np.append(0, known[1:][np.diff(stages) < -stages.max() / 2])
+        if np.ptp(stage[known]):
+            rank = np.unique(stage[known], return_inverse=True)[1]
+            return np.append(0, known[_restarts(rank, start_ns[known], end_ns[known])])
         # The whole program is one instruction or one loop, so count the runs of its first kernel.
         first = instructions[label[known[0]]]
         runs = self._counts.get(self.entry_name(first), 1) if first else 1
@@ -230,7 +236,9 @@ class Program:
             for op, (kernel, name) in zip(instructions, labels, strict=True)
         ]
         traffic = {entry.name for entry in (*self.ledger.collectives, *self.ledger.transfers)}
-        moves = [name in traffic or bool(op and is_collective(op)) for name, op in zip(names, instructions, strict=True)]
+        moves = [
+            name in traffic or bool(op and is_collective(op)) for name, op in zip(names, instructions, strict=True)
+        ]
         beside = np.array(moves, bool)[label]
         computing, moving = Busy(start_ns[~beside], end_ns[~beside]), Busy(start_ns[beside], end_ns[beside])
         exposed_ns = np.empty(len(label))
@@ -257,7 +265,22 @@ class Program:
 
 def is_graph(instruction_name: str) -> bool:
     """Returns whether a kernel is labelled with its CUDA graph, and not with its own instruction."""
-    return instruction_name.startswith(("command_buffer", "call"))
+    return bool(_GRAPH.fullmatch(instruction_name))
+
+
+def _restarts(rank: np.ndarray, start_ns: np.ndarray, end_ns: np.ndarray) -> np.ndarray:
+    """Returns the index of the first kernel of each step after the first, from each kernel's rank in the schedule.
+
+    A step begins where the first rank follows one of the later half. Streams reorder kernels a little, so of those
+    between the two, the one after the longest pause is taken.
+    """
+    ends = np.flatnonzero((rank == 0) | (rank > rank.max() / 2))
+    again = np.flatnonzero((rank[ends[:-1]] > 0) & (rank[ends[1:]] == 0))
+    late, firsts = ends[again], ends[again + 1]
+    pause_ns = np.maximum(start_ns[1:] - np.maximum.accumulate(end_ns)[:-1], 0)  # after each kernel
+    for index in np.flatnonzero(firsts > late + 1):
+        firsts[index] -= np.argmax(pause_ns[late[index] : firsts[index]][::-1])
+    return firsts
 
 
 def _whole_steps(kernels: np.ndarray) -> np.ndarray:
@@ -268,7 +291,7 @@ def _whole_steps(kernels: np.ndarray) -> np.ndarray:
     return whole
 
 
-def _longest_steady(spans: np.ndarray) -> float:
-    """Returns the time above which a step is an outlier: Tukey's fence, but at least `SLOW_STEP` times the median."""
-    low, median, high = np.quantile(spans, (0.25, 0.5, 0.75), method="lower")
-    return float(max(SLOW_STEP * median, high + 1.5 * (high - low)))
+def _steady_steps(spans: np.ndarray) -> np.ndarray:
+    """Returns which steps are neither warm-up nor stalls. The others stay, or the mean would be biased."""
+    median = np.quantile(spans, 0.5, method="lower")
+    return np.logical_or.accumulate(spans <= WARM_UP * median) & (spans <= STALL * median)

@@ -81,6 +81,17 @@ class Message:
         """Yields the messages or strings in one field."""
         return (value for number, value in self if number == wanted and isinstance(value, Message))
 
+    def numbers(self, wanted: int) -> Iterator[int]:
+        """Yields the integers in one field, packed or not."""
+        for number, value in self:
+            if number == wanted and isinstance(value, int):
+                yield value
+            elif number == wanted and isinstance(value, Message):
+                at = value.start
+                while at < value.end:
+                    packed, at = value._varint(at)
+                    yield packed
+
     def header(self) -> Iterator[tuple[int, "int | Message"]]:
         """Yields the first three fields. They hold the name and a line's start, and millions may follow them."""
         return (field for _, field in zip(range(3), self, strict=False))
@@ -92,7 +103,7 @@ class Message:
 
     def release(self) -> None:
         """Drops the pages that have been read from the process's memory. They would add up to the file's size."""
-        if hasattr(self.data, "madvise"):
+        if hasattr(self.data, "madvise"):  # Windows has none
             self.data.madvise(mmap.MADV_DONTNEED)
 
 

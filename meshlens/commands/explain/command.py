@@ -1,16 +1,19 @@
-"""Shows every collective, the costliest kernels and the findings of one layout, or of your own HLO dump.
+"""Shows every collective, the costliest kernels and the findings of one layout, an HLO dump or a profile.
 
-PATH is an HLO text file, gzipped or not, or a folder that XLA dumped to.
+PATH is an HLO text file, gzipped or not, or a folder that XLA dumped to. It can also be a profile: an .xplane.pb, or
+the folder that jax.profiler.trace wrote. Measured times then stand beside predicted ones, with the causes of the gap.
 
 Examples:
   meshlens explain --model=llama3-70b --layout=fsdp=32,tp=8
   meshlens explain --model=llama3-405b --seq_len=8192 --layout=fsdp=128,tp=8,pp=16
   meshlens explain /tmp/xla_dump --mesh=data=8,model=4 --cluster=a100-80
+  meshlens explain /tmp/trace
 """
 
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from meshlens.candidates import Candidate
 from meshlens.commands.sweep.ranking import Sweep
@@ -23,10 +26,17 @@ from meshlens.options.trainer import LAUNCHED, TrainerOptions
 from meshlens.render.files import save
 from meshlens.render.progress import tell
 from meshlens.roofline.errors import InputError
+from meshlens.roofline.hardware.cluster import Cluster
+from meshlens.roofline.report import Report
+from meshlens.roofline.target import Target
 from meshlens.roofline.workload.layout import Layout
-from meshlens.sharding.compiler.xla_cost import XlaEstimate
 
 from .result import Explanation
+
+if TYPE_CHECKING:
+    from meshlens.sharding.compiler.xla_cost import XlaEstimate
+
+    from .profile import ProfileExplanation
 
 WHAT = "What to explain"
 
@@ -37,7 +47,7 @@ class ExplainOptions(TrainerOptions, CompileOptions, DeclaredOptions, TraceOptio
 
     SECTIONS = (WHAT, TRAINED, RUNS_ON, LAUNCHED, COMPILING, DECLARED)
 
-    path: str | None = argument("An HLO text file, gzipped or not, or a folder that XLA dumped to", section=WHAT)
+    path: str | None = argument("An HLO file, a folder that XLA dumped to, or a profile", section=WHAT)
     layout: str | None = option(
         "LAYOUT", "As in fsdp=8,tp=8,remat=full. Settings left out take their best values", section=WHAT
     )
@@ -56,41 +66,70 @@ class ExplainOptions(TrainerOptions, CompileOptions, DeclaredOptions, TraceOptio
 
 
 @command(ExplainOptions)
-def explain(options: ExplainOptions) -> Explanation:
-    """Shows every collective, the costliest kernels and the findings of one layout, or of your own HLO dump.
+def explain(options: ExplainOptions) -> "Explanation | ProfileExplanation":
+    """Shows every collective, the costliest kernels and the findings of one layout, an HLO dump or a profile.
 
     >>> meshlens.explain(model="llama3-70b", layout="fsdp=32,tp=8").report.bound
     >>> meshlens.explain("/tmp/xla_dump", mesh="data=8,model=4")
+    >>> meshlens.explain("/tmp/trace").report.measured_step_time_s
     """
     path = options.path
     if path and "=" in path and not os.path.exists(path):
         raise InputError(f"There is no file {path[:80]}. For a layout, write --layout={path[:80]}.")
     if path:
-        return _of_file(options, path)
+        from meshlens.sharding.profile.reading import profile_files
+
+        sections = {name: option.section for name, option in options.declarations().items() if name != "no_cache"}
+        built_in = [name for name, section in sections.items() if section in (TRAINED, LAUNCHED, COMPILING)]
+        options.refuse(["layout", *built_in], "is for the built-in step, and a file holds a finished program")
+        return _of_profile(options, path) if profile_files(path) else _of_file(options, path)
     if options.layout or options.config:
         return _of_layout(options)
     raise InputError(
-        "explain needs a layout, as in --layout=fsdp=8,tp=8, a trainer's --config, or the path of an HLO file or dump "
-        "folder."
+        "explain needs a layout, as in --layout=fsdp=8,tp=8, a trainer's --config, or the path of an HLO file, a dump "
+        "folder or a profile."
     )
+
+
+def _named_cluster(options: ExplainOptions) -> Cluster | None:
+    """With no word on the hardware, a file is priced on that which it names."""
+    return options.hardware() if options.given & {"cluster", "topology", "slices", "gpus_per_domain"} else None
+
+
+def _check_size(options: ExplainOptions, report: Report) -> None:
+    if options.gpus not in (None, report.gpus):
+        raise InputError(f"{options.path} was compiled for {report.gpus:,} GPUs, not {options.gpus:,}. Drop --gpus.")
+    if options.given & {"topology", "slices"}:
+        report.cluster.topology.check(report.gpus)
 
 
 def _of_file(options: ExplainOptions, path: str) -> Explanation:
     from meshlens.commands.analyze import analyze_file
 
-    sections = {name: each.section for name, each in options.declarations().items() if name != "no_cache"}
-    built_in = ["layout", *(name for name, section in sections.items() if section in (TRAINED, LAUNCHED, COMPILING))]
-    options.refuse(built_in, "is for the built-in step, and an HLO file is a finished program")
-    # With no word on the hardware, a dump is priced on that which it names.
-    cluster = options.hardware() if options.given & {"cluster", "topology", "slices", "gpus_per_domain"} else None
+    cluster = _named_cluster(options)
     report = analyze_file(
         path, mesh=options.mesh, cluster=cluster, stack=options.stack, ideal=options.ideal, **options.declared()
     )
-    if options.gpus not in (None, report.gpus):
-        raise InputError(f"{path} was compiled for {report.gpus:,} GPUs, not {options.gpus:,}. Drop --gpus.")
-    if options.given & {"topology", "slices"}:
-        report.cluster.topology.check(report.gpus)
+    _check_size(options, report)
     return Explanation(replace(report, memory_margin=options.memory_margin), file=path, top=options.top)
+
+
+def _of_profile(options: ExplainOptions, path: str) -> "ProfileExplanation":
+    from meshlens.commands.analyze import axis_sizes
+    from meshlens.sharding.hlo import Declared
+
+    from . import profile_view  # noqa: F401 (registers the view)
+    from .profile import explain_profile
+
+    def target_on(preset: str | None) -> Target:
+        cluster = options.cluster if "cluster" in options.given or not preset else preset
+        hardware = replace(options, cluster=cluster).hardware()
+        return Target.of(hardware, options.stack, options.ideal, options.memory_margin)
+
+    mesh, declared = axis_sizes(options.mesh) if options.mesh else None, Declared.of(**options.declared())
+    profile = explain_profile(path, target_on, "cluster" in options.given, mesh, declared)
+    _check_size(options, profile.report)
+    return replace(profile, top=options.top)
 
 
 def _of_layout(options: ExplainOptions) -> Explanation:
@@ -118,7 +157,7 @@ def _hlo(options: ExplainOptions, candidate: Candidate) -> str:
     return layout_hlo(job, candidate.layout, compiler=options.compiler, cluster=cluster, timeout_s=limit_s)
 
 
-def _xla_estimates(options: ExplainOptions, candidate: Candidate) -> tuple[XlaEstimate, ...]:
+def _xla_estimates(options: ExplainOptions, candidate: Candidate) -> "tuple[XlaEstimate, ...]":
     from meshlens.sharding.compiler.xla_cost import compare_with_xla
 
     tell("Compiling in full, for XLA's own estimates...")

@@ -1,11 +1,14 @@
 """One layout, or one HLO file, in full."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from meshlens.candidates import Candidate
 from meshlens.roofline.report import Report
 from meshlens.roofline.result import Result
-from meshlens.sharding.compiler.xla_cost import XlaEstimate
+
+if TYPE_CHECKING:
+    from meshlens.sharding.compiler.xla_cost import XlaEstimate
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,7 +19,7 @@ class Explanation(Result):
     candidate: Candidate | None = None  # of the built-in step
     file: str | None = None  # or else the dump that was read
     searched: int = 1  # layouts that were priced, to fill in the settings
-    xla_cost: tuple[XlaEstimate, ...] = ()
+    xla_cost: "tuple[XlaEstimate, ...]" = ()
     top: int | None = None  # rows of collectives and of kernels to list
 
     @property

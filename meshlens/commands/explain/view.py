@@ -10,7 +10,6 @@ from meshlens.render.results import describe
 from meshlens.roofline.report import Report
 from meshlens.roofline.result import Json
 from meshlens.roofline.units import show_bytes, show_flops
-from meshlens.sharding.compiler.xla_cost import XlaEstimate
 from meshlens.trainers.view import config_remarks, launch_blocks
 
 from .result import Explanation
@@ -38,7 +37,7 @@ def view(explanation: Explanation, full: bool) -> View:
     """Describes the report, under a heading that says what was explained."""
     report, candidate, top = explanation.report, explanation.candidate, explanation.top
     before: list[Block] = [Heading(), remarks(config_remarks(candidate.problem.config if candidate else None))]
-    after: list[Block] = [_against_xla(explanation.xla_cost)] if explanation.xla_cost else []
+    after: list[Block] = [_against_xla(explanation)] if explanation.xla_cost else []
     if candidate and candidate.compile_error:
         failed = f"The compile failed, so these are the formulas' counts. {candidate.compile_error}"
         before.append(Text(lines=[failed], tone="warning", attached=True))
@@ -61,14 +60,14 @@ def _unnamed_axes(report: Report) -> str:
     return f"The file does not name its mesh axes. You can, with --mesh={example}."
 
 
-def _against_xla(estimates: tuple[XlaEstimate, ...]) -> Table:
+def _against_xla(explanation: Explanation) -> Table:
     show = {"flops": show_flops, "bytes": show_bytes}
     return Table(
         title="Against XLA's own estimates, per GPU",
         columns=["quantity", "ours", "XLA", Column("why they differ", wraps=True)],
         rows=[
-            [each.quantity, number(each.ours, show[each.unit]), number(each.xla, show[each.unit]), each.reason]
-            for each in estimates
+            [row.quantity, number(row.ours, show[row.unit]), number(row.xla, show[row.unit]), row.reason]
+            for row in explanation.xla_cost
         ],
     )
 
