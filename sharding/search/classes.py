@@ -1,0 +1,192 @@
+"""Finds the dimensions that must be split alike, and the arrays and operations that are one decision.
+
+A *class* is a set of dimensions that the operations' factors tie together, such as every array's batch. A *family* is
+all the arrays and operations that have the same classes. It gets one sharding, so a weight, its gradient and its
+optimizer state always agree, and so do repeated layers. The idea of classes is TOAST's (arXiv:2508.15010).
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from .graph import Graph, Operation, Spec
+
+
+class Dimension(NamedTuple):
+    """One way to split a family."""
+
+    class_: int
+    rank: int  # among the family's dimensions of that class: attention's scores have the sequence twice
+    size: int
+    major: tuple[int, int] = (-1, -1)  # the class and rank of the dimension that must first be split completely
+
+
+class Family(NamedTuple):
+    """The dimensions that its members share. `pinned` has the mesh axes of each, if they are not to be chosen."""
+
+    dimensions: tuple[Dimension, ...]
+    pinned: Spec | None = None
+
+
+class Member(NamedTuple):
+    """An array or an operation in its family. `own` has its dimension, or its factor, for each of the family's."""
+
+    family: int
+    own: tuple[int, ...]
+
+
+class Sets:
+    """Disjoint sets of numbers, each named by its least member."""
+
+    def __init__(self, count: int) -> None:
+        self._parents = list(range(count))
+
+    def __getitem__(self, number: int) -> int:
+        parents = self._parents
+        while (parent := parents[number]) != number:
+            parents[number] = number = parents[parent]
+        return number
+
+    def join(self, numbers: Iterable[int]) -> None:
+        """Merges the sets of all the numbers."""
+        roots = {self[number] for number in numbers}
+        least = min(roots, default=0)
+        for root in roots:
+            self._parents[root] = least
+
+
+class Classes:
+    """A graph's families, and the place of each tensor and operation in them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        # All tensors' dimensions are numbered in one series.
+        self._first = [0, *itertools.accumulate(len(tensor.shape) for tensor in graph.tensors)]
+        self._factors = [self._tied_dimensions(operation) for operation in graph.operations]
+        self._classes = self._find_classes()
+        self._repeated = {number for tensor in range(len(graph.tensors)) for number in self._repeats(tensor)}
+        # Where a class comes twice, the two are told apart by following each through the arrays that have both.
+        self._twins = Sets(self._first[-1])
+        for factors in self._factors:
+            for numbers in factors.values():
+                self._twins.join(self._repeated.intersection(numbers))
+        self._families: dict[Family, int] = {}
+        self.tensors = [self._tensor_member(tensor) for tensor in range(len(graph.tensors))]
+        self.operations = list(map(self._operation_member, graph.operations, self._factors))
+        self.families = list(self._families)
+
+    def _tied_dimensions(self, operation: Operation) -> dict[int, list[int]]:
+        """For each factor that can be split, by its index, the numbers of the dimensions that it ties."""
+        slots = operation.slots
+        return {
+            index: [self._first[slots[slot]] + dim for slot, dim in factor.places if (slot, dim) != factor.minor]
+            for index, factor in enumerate(operation.factors)
+            if factor.size > 1
+        }
+
+    def _find_classes(self) -> Sets:
+        classes = Sets(self._first[-1])
+        after_gradients = reached(self.graph, [op for op in self.graph.operations if op.backward])
+        first_layers: dict[tuple[int, int], list[int]] = {}
+        for operation, factors in zip(self.graph.operations, self._factors, strict=True):
+            # The same product, called from the same lines, is a repeated layer. An optimizer's serves unlike weights.
+            repeats = operation.kind == "product" and operation.key and after_gradients.isdisjoint(operation.results)
+            for index, numbers in factors.items():
+                classes.join(
+                    numbers + first_layers.setdefault((operation.stack, index), numbers) if repeats else numbers
+                )
+        return classes
+
+    def _repeats(self, tensor: int) -> list[int]:
+        numbers = range(self._first[tensor], self._first[tensor + 1])
+        classes = [self._classes[number] for number in numbers]
+        return [number for number, class_ in zip(numbers, classes, strict=True) if classes.count(class_) > 1]
+
+    @cached_property
+    def _attention(self) -> tuple[set[int], set[int]]:
+        """The tensors that fused attention touches, and the classes along which it can be split: batch and heads."""
+        tensors, classes = set[int](), set[int]()
+        for operation, factors in zip(self.graph.operations, self._factors, strict=True):
+            if operation.attention:
+                tensors.update(operation.slots)
+            if operation.attention and operation.kind == "product":
+                whole = (numbers for numbers in factors.values() if len(numbers) > 2)
+                classes.update(self._classes[numbers[0]] for numbers in whole)
+        return tensors, classes
+
+    @cached_property
+    def _scanned(self) -> set[int]:
+        """The classes that only number a scan's iterations, such as stacked layers. They are never split."""
+        stacks, multiplied = set[int](), set[int]()
+        for operation, factors in zip(self.graph.operations, self._factors, strict=True):
+            if operation.kind == "link" and operation.name in ("stack", "unstack"):
+                stacks.add(self._classes[self._first[operation.slots[operation.name == "stack"]]])
+            elif operation.kind == "product":
+                multiplied.update(self._classes[numbers[0]] for numbers in factors.values())
+        return stacks - multiplied
+
+    def _tensor_member(self, number: int) -> Member:
+        tensor, first = self.graph.tensors[number], self._first[number]
+        own = {dim: ([first + dim], size) for dim, size in enumerate(tensor.shape) if size > 1}
+        dimensions = self._dimensions(own, in_attention=number in self._attention[0] and tensor.spec is None)
+        pinned = None if tensor.spec is None else tuple(tensor.spec[dim] for dim in dimensions)
+        return self._member(dimensions, pinned)
+
+    def _operation_member(self, operation: Operation, factors: dict[int, list[int]]) -> Member:
+        own = {index: (numbers, operation.factors[index].size) for index, numbers in factors.items()}
+        dimensions = self._dimensions(own, in_attention=operation.attention)
+        for index in sorted(dimensions):
+            if (major := operation.factors[index].major) in dimensions:
+                dimensions[index] = dimensions[index]._replace(major=dimensions[major][:2])
+            elif major >= 0:
+                del dimensions[index]
+        return self._member(dimensions, None)
+
+    def _dimensions(self, own: dict[int, tuple[list[int], int]], *, in_attention: bool) -> dict[int, Dimension]:
+        """Puts a member's dimensions or factors, given as tied numbers and a size, in the order of its family."""
+
+        def order(index: int) -> tuple[int, int]:
+            numbers = own[index][0]
+            twin = next((self._twins[number] for number in numbers if number in self._repeated), numbers[0])
+            return self._classes[numbers[0]], twin
+
+        dimensions, ranks = {}, Counter[int]()
+        for (class_, _), index in sorted((order(index), index) for index in own):
+            if class_ in self._attention[1] if in_attention else class_ not in self._scanned:
+                dimensions[index] = Dimension(class_, ranks[class_], own[index][1])
+                ranks[class_] += 1
+        return dimensions
+
+    def _member(self, dimensions: dict[int, Dimension], pinned: Spec | None) -> Member:
+        family = Family(tuple(dimensions.values()), pinned)
+        return Member(self._families.setdefault(family, len(self._families)), tuple(dimensions))
+
+    @cached_property
+    def states(self) -> dict[int, int]:
+        """For each output that is the new value of an argument, by their places among outputs and among inputs."""
+        waiting: dict[object, list[int]] = {}
+
+        def likeness(tensor: int) -> object:
+            classes = [self._classes[number] for number in range(self._first[tensor], self._first[tensor + 1])]
+            array = self.graph.tensors[tensor]
+            return array.shape, array.itemsize, *(c for c, size in zip(classes, array.shape, strict=True) if size > 1)
+
+        for place, argument in enumerate(self.graph.inputs):
+            waiting.setdefault(likeness(argument.tensor), []).append(place)
+        outputs = enumerate(map(likeness, self.graph.outputs))
+        return {place: waiting[key].pop(0) for place, key in outputs if waiting.get(key)}
+
+
+def reached(graph: Graph, starts: Sequence[Operation], *, upstream: bool = False) -> set[int]:
+    """Returns the tensors that depend on the operations `starts` or, with `upstream`, that those depend on."""
+    tensors = {tensor for start in starts for tensor in (start.operands if upstream else start.results)}
+    for _ in range(2):  # once more for what a loop carries round
+        for operation in reversed(graph.operations) if upstream else graph.operations:
+            sources, targets = operation.operands, operation.results
+            if upstream:
+                sources, targets = targets, sources
+            if not tensors.isdisjoint(sources):
+                tensors.update(targets)
+    return tensors
