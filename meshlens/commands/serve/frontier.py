@@ -1,26 +1,27 @@
 """Prices layouts and batches as one grid, keeps their Pareto frontier, and recommends a point on it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
-from operator import attrgetter
+from itertools import accumulate, groupby, pairwise
+from operator import attrgetter, itemgetter
 
 import numpy as np
 
 from meshlens.roofline.ledger import Ledger
 from meshlens.roofline.search.recommendation import complexity, recommend, tie_margin, ties
-from meshlens.roofline.serving.passes import Pass, stacked
-from meshlens.roofline.serving.steady import Deployment
+from meshlens.roofline.serving.passes import KEYS, Pass, stacked
+from meshlens.roofline.serving.steady import Deployment, Shared
+from meshlens.roofline.units import Amount
 from meshlens.roofline.workload.job import MAX_BATCH
 from meshlens.roofline.workload.layout import MAX_GPUS, Layout
 
-from .result import Constraint, Frontier, Place, ServingReport, reports_at
+from .result import Constraint, Frontier, ServingReport, reports_at
 
 # Sequences in a microbatch: 1, 2, 3, 4, 6, 8, 12 and so on.
 LADDER = np.unique([2**power * third // 2 for power in range(MAX_BATCH.bit_length()) for third in (2, 3)])
 SPEEDS = (10, 20, 30, 50, 75, 100, 150, 200, 300, 500)  # tokens/s a user at which frontiers are compared
-PROBES = 7  # batches that one round of the search for a limit tries
+PROBES = 24  # batches that one round of the search for a limit tries
 WORTH_LISTING = 1.005  # a slower point must give this much more throughput, unless it is the best
 MUCH_SMALLER = 0.75  # of the batch with the most throughput. A tie that small answers each request sooner by as much
 MAX_DOUBLINGS = 12
@@ -65,7 +66,7 @@ def _cost(report: ServingReport) -> float:
 def _at_one_batch(deployment: Deployment, grid: Layout) -> Frontier:
     """The best of each group of layouts. Those that were named are all listed, and of the others those that serve."""
     rows = np.size(grid.dp)
-    every = reports_at(deployment, deployment.state(grid, deployment.batch), [(row, 0) for row in range(rows)])
+    every = reports_at(deployment, deployment.state(grid, deployment.batch), range(rows))
     edges = pairwise(accumulate(map(len, deployment.candidates), initial=0))
     by_rank = attrgetter("rank")
     reports = sorted((min(every[start:end], key=by_rank) for start, end in edges), key=by_rank)
@@ -84,8 +85,10 @@ def _at_one_batch(deployment: Deployment, grid: Layout) -> Frontier:
     )
 
 
-class _Grid:
-    """Every layout at a ladder of batches, and at the largest batch that meets each of some pairs of limits.
+class _Points:
+    """Every layout at a ladder of batches, and the leading ones at the largest batch that meets each pair of limits.
+
+    The figures are flat arrays with an entry for each point, and a subset of the points is a mask over them.
 
     Args:
         deployment: What is served where.
@@ -95,84 +98,107 @@ class _Grid:
     """
 
     def __init__(self, deployment: Deployment, layouts: Layout, max_ttft_s: float, max_tpots_s: list[float]) -> None:
-        self.deployment, self.layouts, self.max_ttft_s = deployment, layouts, max_ttft_s
-        self.stride = layouts.dp * layouts.pp  # one more sequence in every microbatch
-        largest = np.clip(deployment.state(layouts, self.stride).max_batch, layouts.dp, MAX_BATCH)
-        most = np.maximum(largest // self.stride, 1)
-        rungs = LADDER[: np.searchsorted(LADDER, np.max(largest / self.stride)) + 1]
-        within = self._most_sequences(np.minimum(rungs, most), most, np.array(max_tpots_s))
-        self.batches = np.minimum(np.hstack([self.stride * rungs, self.stride * within]), largest)
-        self.state = state = deployment.state(layouts, self.batches)
-        self.ttft_s, self.tpot_s, self.throughput, self.fits = np.broadcast_arrays(
-            state.ttft_s, state.tpot_s, state.tokens_per_s_per_gpu, self.batches <= state.max_batch
-        )
+        self.deployment, self.max_ttft_s = deployment, max_ttft_s
+        self.margin = tie_margin(deployment.platform.ideal)
+        stride = layouts.dp * layouts.pp  # one more sequence in every microbatch
+        largest = np.clip(deployment.state(layouts, stride).max_batch, layouts.dp, MAX_BATCH)
+        rungs = LADDER[: np.searchsorted(LADDER, np.max(largest / stride)) + 1]
+        ladder = deployment.state(layouts, np.minimum(stride * rungs, largest))
+        distinct = np.diff(ladder.batch, prepend=0) > 0
+        self._grids = [(ladder, distinct), *self._at_limits(ladder, np.array(max_tpots_s))]
+        self._places = [(grid, place) for grid, (_, kept) in enumerate(self._grids) for place in np.flatnonzero(kept)]
+        self.ttft_s, self.tpot_s = self.column(attrgetter("ttft_s")), self.column(attrgetter("tpot_s"))
+        self.throughput = self.column(attrgetter("tokens_per_s_per_gpu"))
+        self.fits = self.column(lambda state: state.batch <= state.max_batch)
 
-    def _most_sequences(self, rungs: np.ndarray, most: np.ndarray, max_tpots_s: np.ndarray) -> np.ndarray:
-        """The largest microbatch, up to `most`, as (layouts, limits). Both times grow with it, so this bisects."""
-        tried, low, high = rungs[:, None], np.ones_like(most), most
+    def _within(self, state: Shared, max_tpot_s: np.ndarray) -> np.ndarray:
+        return (state.batch <= state.max_batch) & (state.ttft_s <= self.max_ttft_s) & (state.tpot_s <= max_tpot_s)
+
+    def _at_limits(self, ladder: Shared, max_tpots_s: np.ndarray) -> list[tuple[Shared, np.ndarray]]:
+        """Bisects between the last rung within each limit and the next, since both times grow with the batch.
+
+        A layout is left out where even its next rung would not tie with the best.
+        """
+        passed = self._within(ladder, max_tpots_s[:, None, None]).sum(axis=-1)  # rungs, by limit and layout
+        rungs = np.clip([passed - 1, passed], 0, ladder.batch.shape[1] - 1)
+        every = np.arange(len(ladder.batch))
+        at_least, at_most = ladder.tokens_per_s_per_gpu[every, rungs] * (passed > 0)
+        limits, rows = np.nonzero(at_most * (1 + self.margin) > at_least.max(axis=1, keepdims=True))
+        layouts = replace(ladder.layout, **{key: getattr(ladder.layout, key)[rows] for key in KEYS})
+        stride = layouts.dp * layouts.pp
+        last, next_rung = ladder.batch[rows, rungs[:, limits, rows]][..., None]
+        low, high, rounds = last // stride, (next_rung - 1) // stride, []
         while np.any(low < high):
-            state = self.deployment.state(self.layouts, self.stride * tried.reshape(len(tried), -1))
-            ttft_s, tpot_s = (times.reshape(tried.shape) for times in np.broadcast_arrays(state.ttft_s, state.tpot_s))
-            meets = (ttft_s <= self.max_ttft_s) & (tpot_s <= max_tpots_s[:, None])
-            low = np.max(np.where(meets, tried, low[..., None]), axis=-1)
-            high = np.min(np.where(tried > low[..., None], tried - 1, high[..., None]), axis=-1)
-            tried = low[..., None] - (low - high)[..., None] * np.arange(1, PROBES + 1) // PROBES
-        return low
+            tried = low - (low - np.maximum(high, low)) * np.arange(1, PROBES + 1) // PROBES
+            rounds.append(self.deployment.state(layouts, stride * np.maximum(tried, 1)))
+            meets = self._within(rounds[-1], max_tpots_s[limits, None])
+            low = np.max(np.where(meets, tried, low), axis=1, keepdims=True)
+            high = np.min(np.where(tried > low, tried - 1, high), axis=1, keepdims=True)
+        return [(state, (state.batch == stride * low) & (np.diff(state.batch, prepend=last) > 0)) for state in rounds]
+
+    def column(self, figure: Callable[[Shared], Amount]) -> np.ndarray:
+        """Returns one figure of the steady state at each point."""
+        return np.concatenate([np.broadcast_to(figure(state), kept.shape)[kept] for state, kept in self._grids])
 
     def meets(self, max_tpot_s: float) -> np.ndarray:
         """Returns which points fit, and keep to the limit on the first token and to this one on the others."""
         return self.fits & (self.ttft_s <= self.max_ttft_s) & (self.tpot_s <= max_tpot_s)
 
-    def reports(self, places: Sequence[Place]) -> list[ServingReport]:
-        """Returns the reports at some (layout, batch) indices."""
-        return reports_at(self.deployment, self.state, places)
+    def reports(self, indices: Iterable[int]) -> list[ServingReport]:
+        """Returns the reports of some points, in order."""
+        runs = groupby((self._places[index] for index in indices), key=itemgetter(0))
+        return [
+            report
+            for grid, places in runs
+            for report in reports_at(self.deployment, self._grids[grid][0], [place for _, place in places])
+        ]
 
     def least(self, cost: np.ndarray) -> ServingReport:
         """Returns the report of the point with the lowest `cost`."""
-        return self.reports([np.unravel_index(np.argmin(cost), cost.shape)])[0]
+        return self.reports([int(np.argmin(cost))])[0]
 
     def recommended(self, usable: np.ndarray) -> list[ServingReport]:
         """Returns the recommended one of the `usable` points, and then its ties."""
-        near = self.throughput * (1 + tie_margin(self.deployment.platform.ideal)) >= self.throughput[usable].max()
-        distinct = {(row, self.batches[row, column]): (row, column) for row, column in np.argwhere(usable & near)}
-        return _simplest_first(self.reports(list(distinct.values())))
+        near = self.reports(
+            np.flatnonzero(usable & (self.throughput * (1 + self.margin) >= self.throughput[usable].max()))
+        )
+        return _simplest_first(list({(report.layout, report.batch): report for report in near}.values()))
 
     def unbeaten(self, usable: np.ndarray) -> list[ServingReport]:
         """Returns the `usable` points that give more throughput than every faster one, fastest first."""
         indices = np.flatnonzero(usable)
-        indices = indices[np.lexsort((-self.throughput.flat[indices], self.tpot_s.flat[indices]))]
-        throughput = self.throughput.flat[indices]
+        indices = indices[np.lexsort((-self.throughput[indices], self.tpot_s[indices]))]
         kept: list[int] = []
-        for index in indices[throughput == np.maximum.accumulate(throughput)]:
-            if not kept or self.throughput.flat[index] > self.throughput.flat[kept[-1]] * WORTH_LISTING:
+        for index in indices[self.throughput[indices] == np.maximum.accumulate(self.throughput[indices])]:
+            if not kept or self.throughput[index] > self.throughput[kept[-1]] * WORTH_LISTING:
                 kept.append(index)
-        return self.reports([np.unravel_index(index, usable.shape) for index in kept])
+        return self.reports(kept)
 
 
 def _over_batches(deployment: Deployment, layouts: Layout, speeds: Sequence[float]) -> Frontier:
     max_tpot_s = deployment.max_tpot_s
-    grid = _Grid(deployment, layouts, deployment.max_ttft_s, [max_tpot_s, *(1 / speed for speed in speeds)])
-    searched = sum(len(set(row)) for row in grid.batches.tolist())
-    if not grid.fits.any():
-        closest = [grid.least(np.broadcast_to(sum(grid.state.memory.values()), grid.fits.shape))]
+    points = _Points(deployment, layouts, deployment.max_ttft_s, [max_tpot_s, *(1 / speed for speed in speeds)])
+    searched = len(points.fits)
+    if not points.fits.any():
+        closest = [points.least(points.column(lambda state: sum(state.memory.values())))]
         return Frontier(deployment=deployment, reports=closest, tied=closest, curve=[], searched=searched)
-    at_speed = {speed: grid.recommended(fast)[0] for speed in speeds if (fast := grid.meets(1 / speed)).any()}
-    if not grid.meets(max_tpot_s).any():
-        max_ttft_s, max_tpot_s = _nearest_limits(grid)
-        grid = _Grid(deployment, layouts, max_ttft_s, [max_tpot_s])
+    at_speed = {speed: points.recommended(fast)[0] for speed in speeds if (fast := points.meets(1 / speed)).any()}
+    if not points.meets(max_tpot_s).any():
+        max_ttft_s, max_tpot_s = _nearest_limits(points)
+        points = _Points(deployment, layouts, max_ttft_s, [max_tpot_s])
 
-    usable = grid.meets(max_tpot_s)
-    tied = best, *_ = grid.recommended(usable)
-    curve = grid.unbeaten(usable)
+    usable = points.meets(max_tpot_s)
+    tied = best, *_ = points.recommended(usable)
+    curve = points.unbeaten(usable)
     faster = [
         report
         for report in reversed(curve)
         if report.meets_limits and report.tpot_s < best.tpot_s and _cost(report) > _cost(best)
     ]
     # Past the limits the curve goes on, though never past a time to first token that the user chose.
-    in_time = grid.fits if "ttft" in deployment.default_limits else grid.meets(math.inf)
-    more = grid.throughput > grid.throughput[usable].max() * WORTH_LISTING
-    curve += grid.unbeaten(in_time & more & (grid.tpot_s > curve[-1].tpot_s))
+    in_time = points.fits if "ttft" in deployment.default_limits else points.meets(math.inf)
+    more = points.throughput > points.throughput[usable].max() * WORTH_LISTING
+    curve += points.unbeaten(in_time & more & (points.tpot_s > curve[-1].tpot_s))
     return Frontier(
         deployment=deployment,
         reports=[best, *faster],
@@ -181,24 +207,24 @@ def _over_batches(deployment: Deployment, layouts: Layout, speeds: Sequence[floa
         searched=searched,
         at_speed=at_speed,
         constraint=_constraint(best),
-        limits_conflict=any(_can_meet(grid, limit) for limit in best.missed_limits),
+        limits_conflict=any(_can_meet(points, limit) for limit in best.missed_limits),
     )
 
 
-def _nearest_limits(grid: _Grid) -> tuple[float, float]:
+def _nearest_limits(points: _Points) -> tuple[float, float]:
     """Loosens the two limits just enough for one point to meet them. The defaults give way before the user's own."""
-    deployment = grid.deployment
+    deployment = points.deployment
     defaults = {f"max_{name}_s": math.inf for name in deployment.default_limits}
-    chosen = replace(deployment, **defaults).overrun(grid.ttft_s, grid.tpot_s)  # type: ignore[arg-type]
-    chosen = np.where(grid.fits, np.maximum(chosen, 1), np.inf)
-    overrun = deployment.overrun(grid.ttft_s, grid.tpot_s)
-    nearest = grid.least(np.where(chosen == chosen.min(), overrun, np.inf))
+    chosen = replace(deployment, **defaults).overrun(points.ttft_s, points.tpot_s)  # type: ignore[arg-type]
+    chosen = np.where(points.fits, np.maximum(chosen, 1), np.inf)
+    overrun = deployment.overrun(points.ttft_s, points.tpot_s)
+    nearest = points.least(np.where(chosen == chosen.min(), overrun, np.inf))
     slack = 1 + 1e-9  # for rounding, when that point is priced in another grid
     return max(deployment.max_ttft_s, nearest.ttft_s * slack), max(deployment.max_tpot_s, nearest.tpot_s * slack)
 
 
-def _can_meet(grid: _Grid, limit: str) -> bool:
-    return bool(np.any(grid.fits & (getattr(grid, f"{limit}_s") <= getattr(grid.deployment, f"max_{limit}_s"))))
+def _can_meet(points: _Points, limit: str) -> bool:
+    return bool(np.any(points.fits & (getattr(points, f"{limit}_s") <= getattr(points.deployment, f"max_{limit}_s"))))
 
 
 def _constraint(report: ServingReport) -> Constraint | None:

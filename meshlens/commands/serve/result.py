@@ -15,7 +15,6 @@ from meshlens.roofline.serving.steady import Deployment, Separate, Shared
 from meshlens.roofline.units import HOUR_S, Amount
 from meshlens.roofline.workload.layout import Layout
 
-Place = tuple[Any, ...]  # an index into a grid of layouts by batches
 Constraint = Literal["memory", "tpot", "ttft"]
 
 
@@ -131,10 +130,10 @@ class ServingReport:
         return lacks_bytes, max(self.overrun, 1), self.usd_per_million_tokens or self.gpu_hours_per_million_tokens
 
 
-def reports_at(deployment: Deployment, state: Shared, places: Iterable[Place] = ((),)) -> list[ServingReport]:
-    """Returns the reports at some places of a grid of steady states. By default `state` is a single one."""
+def reports_at(deployment: Deployment, state: Shared, places: Iterable[int] = (0,)) -> list[ServingReport]:
+    """Returns the reports at some flat indices of a grid of steady states. By default `state` is a single one."""
     shape = np.broadcast_shapes(np.shape(state.layout.dp), np.shape(state.batch))
-    indices = [np.ravel_multi_index(place, shape) if place else 0 for place in places]
+    indices = list(places)
 
     def rows(**amounts: Amount) -> Iterator[dict[str, Any]]:
         columns = (np.broadcast_to(amount, shape).flat[indices].tolist() for amount in amounts.values())
