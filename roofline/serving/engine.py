@@ -32,6 +32,8 @@ FITTED: dict[str, Any] = tomllib.loads(CONSTANTS_FILE.read_text(encoding="utf-8"
 GENERIC = "generic"  # an engine of which there are no measurements
 ENGINES = (GENERIC, "vllm", "sglang", "trtllm")
 PREFILLS_APART = ("sglang",)  # by default it pauses decoding for a prefill: --enable-mixed-chunk is off
+# Steps for which a prompt waits for those of other data-parallel ranks, as under TensorRT-LLM's `enable_balance`.
+HELD_STEPS = {GENERIC: 10, "trtllm": 10}
 CAUSES = ("weights", "kv_cache", "compute", "network_bandwidth", "network_latency", "overhead")
 UNPACKING = "unpack weights"
 _NARROW = {stored.dtype: stored.bits for stored in FORMATS.values() if stored.bits < 16}
@@ -69,6 +71,11 @@ class Engine:
     def mixes_prefill(self) -> bool:
         """Whether a chunk of prefill shares a forward pass with the running sequences' next tokens."""
         return self.name not in PREFILLS_APART
+
+    @property
+    def held_steps(self) -> int:
+        """The decode steps for which it holds a prompt back, so that the ranks of a replica prefill together."""
+        return HELD_STEPS.get(self.name, 0)
 
 
 def load_engine(name: str = GENERIC, fitted: Mapping[str, Any] = FITTED) -> Engine:
@@ -142,11 +149,20 @@ class Timing:
         return total(kernel.count * np.maximum(times.compute_s, times.memory_s) for kernel, times in matmuls)
 
     @cached_property
-    def _idle_s(self) -> Amount:
-        """The time that the matmuls take beyond what their arithmetic would add to a large one."""
+    def _arithmetic_s(self) -> list[tuple[Kernel, Amount]]:
+        """Each matmul, with what its arithmetic would add to a large one."""
         gpu, stack = self.price.cluster.gpu, self.price.stack
-        large = (replace(kernel, shape=None) for kernel in self.price.ledger.kernels if kernel.kind == "matmul")
-        return self._matmuls_s - total(kernel.count * roofline_of(kernel, gpu, stack).compute_s for kernel in large)
+        large = (kernel.changed(shape=None) for kernel in self.price.ledger.kernels if kernel.kind == "matmul")
+        return [(kernel, kernel.count * roofline_of(kernel, gpu, stack).compute_s) for kernel in large]
+
+    @cached_property
+    def _idle_s(self) -> Amount:
+        return self._matmuls_s - total(seconds for _, seconds in self._arithmetic_s)
+
+    @property
+    def experts_s(self) -> Amount:
+        """The seconds of the routed experts' arithmetic, which grows with the tokens of all the replica's ranks."""
+        return total(seconds for kernel, seconds in self._arithmetic_s if kernel.grouped)
 
 
 def _by_cause(kernel: Kernel, roofline: Roofline, gpu: Gpu) -> Iterator[tuple[str, Amount]]:

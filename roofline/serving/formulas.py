@@ -25,7 +25,7 @@ from .service import Service
 ROUTER, DISPATCH, SHARED_EXPERT = "router", "expert dispatch", "shared"
 KV_HEAD_GATHER = "keys and values"
 
-CHUNK_TOKENS = 8192  # the most prompt tokens in one pass of chunked prefill, as vLLM and SGLang have it on an H100
+CHUNK_TOKENS = 8192  # the most prompt tokens in one pass of chunked prefill, which is the engines' usual default
 RESIDUAL_COPIES = 4  # the stream, its norm, a block's output and the all-reduce's buffer
 LOGIT_ITEMSIZE = 4
 ONCE = ElementCost(forward=1, backward=0, kernels=1, flops=1)

@@ -27,6 +27,11 @@ NEGLIGIBLE = 1e-6
 MANY_EXPERTS = 1024  # with more on each GPU, the mean stands in for the most
 STATE_ITEMSIZE = 4  # linear attention adds to its state at every token, so it stays in float32
 
+# The named scopes that the compiled steps write, by which their ledger finds the work in them.
+ROUTED_SCOPE = "routed experts"  # from the router to the sum of the experts' outputs
+SHARED_SCOPE = "shared expert"
+STATE_SCOPE = "state in place"  # linear attention's state, on its way out of its stack and back
+
 Settings = Mapping[str, int]  # some of `KEYS`, with their values
 
 

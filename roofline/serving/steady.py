@@ -14,6 +14,7 @@ import numpy as np
 
 from ..errors import InputError, unknown
 from ..ledger import Ledger
+from ..pricing.communication import TINY
 from ..units import Amount
 from ..workload.job import MAX_BATCH
 from ..workload.layout import Layout
@@ -124,7 +125,7 @@ class Shared:
 
     @cached_property
     def prefill_pass(self) -> Pass:
-        """The prefill of the prompts that share one pass, or of one. The ranks of a replica do it together."""
+        """The prefill of the prompts that share one pass, or of one. It is priced with every rank at work."""
         prompts = np.ceil(self._prompts_a_pass(self.decode_pass.sequences / self.service.output_len))
         return Pass(self.service, self.layout, prompts.astype(np.int64)[()], decode=False)
 
@@ -152,6 +153,12 @@ class Shared:
         return np.minimum(self.rank_sequences, self.layout.pp)
 
     @cached_property
+    def _busy_ranks(self) -> Amount:
+        """The ranks of one replica that have sequences. They exchange tokens in every layer, so they step together."""
+        ranks = ranks_per_replica(self.layout)
+        return np.minimum(ceil_div(self.batch, self.layout.dp // ranks), ranks)
+
+    @cached_property
     def _stalls(self) -> Amount:
         """A round of the pipeline's microbatches over one trip through it. They wait for the fullest stage."""
         return np.maximum(self._microbatches * fullest_share(self.service, self.layout), 1)
@@ -169,22 +176,28 @@ class Shared:
         passes, share = arrivals / prompts, prompts / self.prefill_pass.sequences
         chunks = ceil_div(self.service.prompt_len, CHUNK_TOKENS)
 
-        # A step with a prefill in it runs outside the CUDA graph, so it takes at least the host's kernel launches.
-        work_s, dispatch_s = (prefill.gpu_s - self._saved_s) * share, prefill.dispatch_s / chunks
-        alone_s = np.maximum(work_s + self._saved_s, dispatch_s) + prefill.sampling_s * share
-        joined_s = np.maximum(work_s, dispatch_s - self.decode.gpu_s) + prefill.sampling_s * share
+        # A prefill on any rank holds up its replica's step. Microbatches cannot overtake, so one in any of them holds
+        # up a pipeline's whole round. Only the experts' arithmetic is less for the ranks that bring no prompt.
+        own, further = np.minimum(passes, 1), np.maximum(passes - 1, 0)
+        arriving = 1 - (1 - own) ** self._busy_ranks
+        on_any_rank = np.maximum(arriving / (1 + arriving * self.platform.engine.held_steps), own)
+        in_any_microbatch = 1 - (1 - on_any_rank) ** self._microbatches
+        prefilling = np.maximum(own, TINY) / np.maximum(on_any_rank, TINY)  # the share of ranks, when some do
+        work_s = np.maximum(prefill.gpu_s - self._saved_s - prefill.experts_s * (1 - prefilling), 0) * share
 
-        # Microbatches cannot overtake, so a prefill in any one of them holds up the whole pipeline's round.
-        first = 1 - (1 - np.minimum(passes, 1)) ** self._microbatches
-        further = np.maximum(passes - 1, 0)
-        if self.platform.engine.mixes_prefill:
-            return PrefillLoad(first * joined_s, further * alone_s, first * work_s)
-        return PrefillLoad((first + further) * alone_s, 0.0, (first + further) * (work_s + self._saved_s))
+        # A step with a prefill in it runs outside the CUDA graph, so it takes at least the host's kernel launches.
+        dispatch_s, sampling_s = prefill.dispatch_s / chunks, prefill.sampling_s * share
+        alone_s = np.maximum(work_s + self._saved_s, dispatch_s) + sampling_s
+        if not self.platform.engine.mixes_prefill:
+            stalls = in_any_microbatch + further
+            return PrefillLoad(stalls * alone_s, 0.0, stalls * (work_s + self._saved_s))
+        joined_s = np.maximum(work_s, dispatch_s - self.decode.gpu_s) + sampling_s
+        return PrefillLoad(in_any_microbatch * joined_s, further * alone_s, in_any_microbatch * work_s)
 
     @cached_property
     def _others_load(self) -> PrefillLoad:
-        """The prefills that one sequence sees, which are those of the others on its rank."""
-        return self._prefill_load(self.decode_pass.sequences - 1 / self._microbatches)
+        """The prefills that one sequence sees, which are those of the others in its replica."""
+        return self._prefill_load(self.decode_pass.sequences - 1 / (self._microbatches * self._busy_ranks))
 
     @cached_property
     def ttft_s(self) -> Amount:

@@ -9,18 +9,13 @@ from typing import Any
 from meshlens.roofline.hardware.chip import Gpu
 from meshlens.roofline.ledger import Collective, Kernel, Ledger
 from meshlens.roofline.serving.formulas import DISPATCH, ROUTER, SHARED_EXPERT, as_served
-from meshlens.roofline.serving.passes import Pass, mean_keys
+from meshlens.roofline.serving.passes import ROUTED_SCOPE, SHARED_SCOPE, STATE_SCOPE, Pass, mean_keys
 from meshlens.roofline.workload.models.layers import Reach
 
 from ..compiler.compiling import compile_in_worker, read_compiled, target_of
 from ..compiler.tasks import Task, run_tasks
 from ..hlo.devices import axes_of
 from ..train import scopes
-
-# The named scopes that the steps write, by which their ledger finds the work in them.
-ROUTED_SCOPE = "routed experts"  # from the router to the sum of the experts' outputs
-SHARED_SCOPE = "shared expert"
-STATE_SCOPE = "state in place"  # linear attention's state, on its way out of its stack and back
 
 
 def pass_ledger(step: Pass, target: str | None) -> Ledger:

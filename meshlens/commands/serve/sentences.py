@@ -182,6 +182,11 @@ def _evidence(report: ServingReport) -> Iterator[str]:
         yield f"No measurement stands behind the efficiencies of the {gpu.name}."
     if gpu.architecture == "cdna" and FORMATS[service.weight_dtype].bits == 16:
         yield "All measured points on AMD's GPUs are in fp8. At small batches, 16 bits may be faster than predicted."
+    if report.deployment.pools == "shared" and report.replicas < report.layout.dp and platform.engine.held_steps:
+        yield (
+            "This takes the engine to hold prompts back so that data-parallel ranks prefill together, as TensorRT-LLM "
+            "does with enable_balance. --engine=vllm or sglang does not, and can be much slower."
+        )
     if report.layout.pp > 1:
         yield "No measured point has a pipeline."
 

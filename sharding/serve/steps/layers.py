@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from meshlens.roofline.serving.passes import ranks_per_replica, sums_once
+from meshlens.roofline.serving.passes import ROUTED_SCOPE, SHARED_SCOPE, STATE_SCOPE, ranks_per_replica, sums_once
 from meshlens.roofline.workload.models.layers import LatentHeads, LinearHeads, Mixer, Reach
 
 from ...model.attention import GroupedAttention, Heads, LatentAttention, by_head, rotate
@@ -21,7 +21,6 @@ from ...model.kernels import MASKED, Attended, Mask, Naive, fused_scope
 from ...model.linear_attention import LinearAttention, Recurrence
 from ...model.placement import Placement
 from ...model.quantize import contract
-from ..ledger import ROUTED_SCOPE, SHARED_SCOPE, STATE_SCOPE
 from .weights import from_cache, fused_operand, to_cache
 
 # The KV cache: one stack of arrays for each kind of attention, and the work on one GPU's part of them.

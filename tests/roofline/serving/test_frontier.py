@@ -94,6 +94,19 @@ def test_a_prefill_holds_up_every_microbatch_of_a_pipeline():
     assert report.tpot_s == pytest.approx(back_s.max() / len(stage_s), rel=0.06)
 
 
+def test_a_prefill_on_one_rank_holds_up_the_ranks_that_share_its_experts():
+    """These short prompts take the host's kernel launches, whichever ranks bring them."""
+    job = {"model": "qwen3-30b-a3b", "batch": 160, "prompt_len": 128, "output_len": 400, "engine": "sglang"}
+    joined, apart = (meshlens.serve(**job, layout=f"dp=8,ep={ep}").report for ep in (8, 1))
+    arrives = np.random.default_rng(0).random((200_000, 8)) < 19.5 / 400
+    for report, stalled in ((joined, arrives.any(axis=1)), (apart, arrives[:, 0])):
+        assert report.tpot_s - report.decode_step_s == pytest.approx(stalled.mean() * report.ttft_s, rel=0.08)
+    held = meshlens.serve(**job | {"engine": "trtllm"}, layout="dp=8,ep=8").report
+    assert held.tpot_s - held.decode_step_s < (joined.tpot_s - joined.decode_step_s) / 4
+    alone = meshlens.serve(**job | {"batch": 1}, layout="dp=8,ep=8").report
+    assert alone.tpot_s == alone.decode_step_s
+
+
 def test_the_ideal_time_per_token_is_the_bare_step():
     report = meshlens.serve(layout="tp=2", batch=64, ideal=True).report
     assert report.tpot_s == report.decode_step_s == report.tpot_range_s[0]
