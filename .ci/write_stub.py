@@ -36,6 +36,8 @@ def keyword_type(name: str, option: Option, options: type[Options]) -> str:
         return "Any"
     kinds = ["_Number" if "float" in parsed or "int" in parsed.replace("dict[str, int]", "") else "_Text"]
     kinds += [kind.__name__ for kind in (option.takes if isinstance(option.takes, tuple) else [option.takes])]
+    if "object" in kinds:
+        return "Any"
     kinds += ["Layout", "dict"] if option.meta == "LAYOUT" else []
     kinds += ["dict"] if option.meta.startswith("NAME=A,") else []
     one = " | ".join(dict.fromkeys(kinds)).replace("dict", "Mapping[str, Any]")
@@ -53,6 +55,9 @@ def signature(name: str, call: Call, results: list[type]) -> str:
             positional.append(f"{key}: {typed} = ...")
         else:
             keywords += [f"{spelling}: {typed} = ..." for spelling in (key, option.alias) if spelling]
+    if name == "shard":  # it also takes a function in place of a script
+        positional = ["script: Any = ..."]
+        keywords += ["compiler_options: dict[str, Any] | None = ...", "timeout_s: float | None = ..."]
     # A union would make every attribute of the usual result an error.
     returned = results[0].__name__ + (" | Any" if results[1:] else "")
     summary = (inspect.getdoc(call.solve) or "").split("\n\n")[0]

@@ -14,11 +14,11 @@ Editors and type checkers read `__init__.pyi`.
 import importlib
 from typing import Any
 
-_CALLS = ("sweep", "explain", "run", "plan", "serve", "book", "validate", "diff", "calibrate")
+_CALLS = ("sweep", "explain", "run", "shard", "plan", "serve", "book", "validate", "diff", "calibrate")
 _HOMES = {name: f"commands.{name}" for name in _CALLS} | {
     "analyze": "commands.analyze",
     "analyze_file": "commands.analyze",
-    "sweep_program": "commands.analyze",
+    "sweep_program": "commands.programs",
     "fused_attention": "sharding.compiler.flash",
     "InputError": "roofline.errors",
     "Report": "roofline.report",

@@ -21,6 +21,7 @@ COMMANDS = {
     "sweep": "Rank the ways to split a model over a cluster, and compile the best",
     "explain": "Show the collectives, kernels and findings of one layout or an HLO dump",
     "run": "Run your own training script on a stand-in cluster, and price its step",
+    "shard": "Find the mesh and the shardings for your own step",
     "plan": "Work out the days, GPU-hours, cost and energy of a whole run",
     "serve": "Rank the ways to shard a model for serving: prefill, decode and their cost",
     "book": "Set the scaling book's formulas beside the compiled counts",

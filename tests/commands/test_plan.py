@@ -321,7 +321,7 @@ def test_a_plan_names_the_memory_fraction_that_jax_needs():
     line = "--model=llama3-8b --tokens=1T --batch=64 --seq_len=5120 --layout=fsdp=8,zero=3,remat=none,offload=none"
     full, roomy = (plan(f"{line},microbatch={size}") for size in (2, 1))
     assert roomy["predicted"]["memory_bytes"] < 0.7 * 84.9e9 < 0.75 * 84.9e9 < full["predicted"]["memory_bytes"]
-    assert ["XLA_PYTHON_CLIENT_MEM_FRACTION=" in said(each) for each in (full, roomy)] == [True, False]
+    assert ["XLA_CLIENT_MEM_FRACTION=" in said(each) for each in (full, roomy)] == [True, False]
 
 
 def test_a_printed_layout_plans_the_same_run():

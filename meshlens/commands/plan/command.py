@@ -304,6 +304,8 @@ class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
             job = self.job(model, gpus, layouts)
             if self.launcher:
                 self.launcher.check_job(job, cluster)
+            if self.launcher and not self.own_run:
+                self.launcher.check_writable(job, cluster)
             if self.launcher and self.layout:
                 self.launcher.check_layout(Run(job, cluster, layouts[0]), parse_layout(self.layout))
             return job

@@ -9,7 +9,7 @@ from meshlens.render.report_charts import hardware_notes
 from meshlens.render.words import counted, listed
 from meshlens.roofline.report import Report
 from meshlens.roofline.units import DAY_S, HOUR_S, YEAR_DAYS, show_bytes, show_count, show_seconds
-from meshlens.trainers.plain_jax import USUAL_MEMORY_PERCENT
+from meshlens.trainers.plain_jax import FRACTION, USUAL_MEMORY_PERCENT
 from meshlens.trainers.view import config_remarks
 
 from .result import Claim, Failures, Forecast, ScalingCurve, Variant, WouldFit
@@ -261,7 +261,6 @@ def _scaling(plan: Forecast, scaling: ScalingCurve) -> str:
 # What a plan takes for granted: its caveats in sentences, and every setting behind it.
 
 
-FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 MOVED = 0.1  # the share by which checkpoints may be off the interval that was asked for, without a note
 
 
