@@ -1,6 +1,9 @@
 import contextlib
 import csv
+import functools
+import http.server
 import json
+import threading
 
 import pytest
 from hypothesis import given, settings
@@ -212,16 +215,38 @@ def test_a_hub_id_downloads_only_the_config(tmp_path, monkeypatch):
     assert asked == [("openai-community/gpt2", "config.json")]
 
 
-@pytest.mark.parametrize(("gated", "message"), [(True, "is gated. Accept its terms"), (False, "your connection")])
-def test_a_hub_that_says_no(monkeypatch, gated, message):
-    from huggingface_hub.errors import GatedRepoError
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (401, "GatedRepo", "is gated. Accept its terms"),
+        (404, "RepoNotFound", "Check the spelling"),
+        (404, "EntryNotFound", "has no config.json"),
+        (403, "", r"refused access to owner/model \(403\)"),
+        (None, "", "HF_HUB_OFFLINE is set"),
+    ],
+)
+def test_each_refusal_of_the_hub_has_its_own_cause(monkeypatch, tmp_path, status, code, message):
+    import huggingface_hub
 
-    def refuse(*_):
-        raise GatedRepoError.__new__(GatedRepoError) if gated else ConnectionError
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
-    with pytest.raises(InputError, match=message):
-        load_model("owner/model")
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        here = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path, "token": False}
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", functools.partial(huggingface_hub.hf_hub_download, **here))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", status is None)
+        with pytest.raises(InputError, match=message):
+            load_model("owner/model")
+        server.shutdown()
+
+
+def test_a_family_of_unknown_layers_is_refused_for_them(tmp_path):
+    with pytest.raises(InputError, match="which has compressed attention"):
+        load_model(saved(tmp_path, model_type="deepseek_v4", **TINY))
 
 
 def test_an_unknown_family_gets_no_guess_by_spelling(tmp_path):

@@ -77,6 +77,16 @@ def torchtitan(launch):
     return {"printed": format_config(config), "stages": stages}
 
 
+def transformers(family):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family["name"], **family["changes"])
+    with torch.device("meta"):
+        model = getattr(transformers, type(config).__name__.replace("Config", "ForCausalLM"))(config)
+    return {"config": json.loads(config.to_json_string(use_diff=False)), "params": model.num_parameters()}
+
+
 def allow_nightly_imports():
     """torchtitan is written for nightly builds of PyTorch and its kernels. Names that releases lack become stubs."""
     plain_import = builtins.__import__

@@ -13,6 +13,7 @@ import pytest
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import load_cluster
+from meshlens.roofline.workload.models import load_model
 from meshlens.trainers.config import launch, load_trainer, read_config
 from meshlens.trainers.trainer import Given, between_domains
 
@@ -144,3 +145,16 @@ def test_maxtexts_own_files_are_read_as_it_reads_them_or_refused(judge, maxtext_
         assert "error" in made or same_run(config, made), command
         assert len(config.unmodelled) <= 4, command
     assert read >= 70
+
+
+def test_families_have_the_parameters_that_transformers_gives_them(judge, tmp_path):
+    names = ["ministral3", "mistral4", "granite", "granitemoe", "qwen2_moe", "gemma", "hy_v3", "deepseek_v2"]
+    changes = {"num_hidden_layers": 3}
+    families = [
+        {"name": name, "changes": changes | ({"num_experts_per_tok": 2} if "v2" in name else {})} for name in names
+    ]
+    for name, made in zip(names, judge("transformers", families), strict=True):
+        assert "error" not in made, made
+        for config in (made["config"], {key: value for key, value in made["config"].items() if key != "vocab_size"}):
+            (path := tmp_path / "config.json").write_text(json.dumps(config))
+            assert load_model(str(path)).params == made["params"], name

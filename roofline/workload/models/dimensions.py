@@ -20,9 +20,6 @@ from .layers import (
     Reach,
 )
 
-# The order of a model's layers: how it is written, as in `linear*3+full`, and how it repeats.
-
-
 ATTENTION_KINDS = ("full", "window", "chunk", "sparse", "linear")
 MLP_KINDS = ("dense", "experts")
 
@@ -201,7 +198,7 @@ class Dimensions:
         self._check_at_most("window_layers", "layers")
         needed = {"d_model", "heads", "kv_heads", "head_dim", "vocab"}
         needed.update(key for kind in {*self.attention_kinds, *self.mlp_kinds} for key in NEEDED_BY.get(kind, ()))
-        for key in (each.name for each in fields(self) if each.type is int):
+        for key in (spec.name for spec in fields(self) if spec.type is int):
             self._check_range(key, int(key in needed), MAX_DIMENSION)
         self._check_at_most("top_k", "experts")
         for part, whole in (("kv_heads", "heads"), ("full_kv_heads", "heads"), ("linear_key_heads", "linear_heads")):

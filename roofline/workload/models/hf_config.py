@@ -5,9 +5,6 @@ from typing import Any
 from ...errors import InputError
 from .dimensions import MAX_LAYERS, spread_windows, write_pattern
 
-# A Hugging Face `config.json` as data. No code that it names is ever run.
-
-
 # Keys that change a model's shape. A family that does not read one refuses it, since a variant that comes with its
 # own code would otherwise be priced as the plain model.
 _SHAPE_KEYS = (
@@ -103,9 +100,6 @@ class Config:
             f"{self.source} has {what}, which meshlens cannot describe in a {self.values['model_type']} model. "
             "Give the nearest dimensions directly, as --model=layers=32,d_model=4096,heads=32,d_ff=14336,vocab=128256."
         )
-
-
-# The groups of dimensions that several families state in the same way.
 
 
 Keywords = dict[str, Any]  # of a `Model`

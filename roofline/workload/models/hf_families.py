@@ -43,7 +43,7 @@ def family(*model_types: str) -> Callable[[Reader], Reader]:
     return register
 
 
-@family("llama")
+@family("llama", "granite")
 def _llama(config: Config) -> Keywords:
     config.defaults(vocab_size=32000)
     return decoder(config) | biases(config) | {"mlp_bias": config.switch("mlp_bias")}
@@ -89,6 +89,35 @@ def _mixtral(config: Config) -> Keywords:
     return _mistral(config) | routed(config, "num_local_experts", "intermediate_size") | {"d_ff": 0}
 
 
+@family("ministral3")
+def _ministral3(config: Config) -> Keywords:
+    config.defaults(vocab_size=131072, head_dim=128, sliding_window=None)
+    return _mistral(config)
+
+
+@family("mistral4")
+def _mistral4(config: Config) -> Keywords:
+    config.defaults(vocab_size=131072, q_lora_rank=1024, kv_lora_rank=256, qk_nope_head_dim=64)
+    config.defaults(first_k_dense_replace=0, num_experts_per_tok=4)
+    return _deepseek_v3(config)
+
+
+@family("granitemoe")
+def _granite_moe(config: Config) -> Keywords:
+    config.defaults(num_local_experts=8, num_experts_per_tok=2)
+    return _llama(config) | routed(config, "num_local_experts", "intermediate_size") | {"d_ff": 0}
+
+
+@family("hy_v3")
+def _hy_v3(config: Config) -> Keywords:
+    config.defaults(vocab_size=120832, num_key_value_heads=8, head_dim=128, num_experts_per_tok=8)
+    unstated = ["dense", *["experts"] * (config.layers - 1)]
+    kinds = config.by_layer("mlp_layer_types", {"dense": "dense", "sparse": "experts"}) or unstated
+    config.expect("first_k_dense_replace", kinds.count("dense"))
+    mixture = routed(config, "num_experts", "moe_intermediate_size") | mlp_kinds(kinds)
+    return _llama(config) | mixture | {"shared_experts": config.count("num_shared_experts", 1), "qk_norm": "head"}
+
+
 @family("qwen2")
 def _qwen2(config: Config) -> Keywords:
     config.defaults(vocab_size=151936, num_key_value_heads=32, sliding_window=4096)
@@ -97,6 +126,13 @@ def _qwen2(config: Config) -> Keywords:
     window = windows(config, kinds)
     window = window if config.switch("use_sliding_window") else {}
     return decoder(config) | window | {"qkv_bias": config.switch("qkv_bias", True)}
+
+
+@family("qwen2_moe")
+def _qwen2_moe(config: Config) -> Keywords:
+    config.defaults(num_key_value_heads=16, intermediate_size=5632, num_experts_per_tok=4)
+    config.expect("use_sliding_window", False)
+    return _qwen2(config) | qwen_mixture(config) | gated_shared_expert(config, 5632)
 
 
 @family("qwen3", "qwen3_vl", "qwen3_vl_text")
@@ -131,7 +167,7 @@ def _qwen3_5_moe(config: Config) -> Keywords:
 
 @family("deepseek_v2")
 def _deepseek_v2(config: Config) -> Keywords:
-    config.defaults(vocab_size=32000, n_shared_experts=2)
+    config.defaults(vocab_size=102400, n_shared_experts=2)
     return decoder(config) | biases(config) | deepseek_mixture(config) | latent_attention(config)
 
 
@@ -166,6 +202,13 @@ def _glm4_moe_lite(config: Config) -> Keywords:
 def _glm_moe_dsa(config: Config) -> Keywords:
     config.defaults(vocab_size=154880, q_lora_rank=2048, qk_nope_head_dim=192, v_head_dim=256, index_n_heads=32)
     return _deepseek_v32(config)
+
+
+@family("gemma")
+def _gemma(config: Config) -> Keywords:
+    config.defaults(vocab_size=256000, num_key_value_heads=16, head_dim=256, tie_word_embeddings=True)
+    config.expect("use_bidirectional_attention", False)
+    return decoder(config) | biases(config)
 
 
 @family("gemma2")
@@ -257,6 +300,12 @@ def _phi3(config: Config) -> Keywords:
 
 __all__ = ["FAMILIES", "download_config", "from_config"]
 
+_UNKNOWN_LAYERS = {
+    "kimi_linear": "Kimi Delta Attention",
+    "deepseek_v4": "compressed attention and hyper-connections",
+    "qwen4": "hyper-connections and an indexer over blocks",
+    "qwen4_moe": "hyper-connections and an indexer over blocks",
+}
 _NOT_DECODERS = {
     "an encoder-decoder": ("t5", "mt5", "umt5", "bart", "mbart", "marian", "pegasus", "whisper"),
     "an encoder": ("bert", "roberta", "xlm-roberta", "distilbert", "deberta-v2", "modernbert", "vit"),
@@ -282,6 +331,11 @@ def from_config(values: Any, source: str) -> Keywords:
             f"{source} is {family!r}, {kinds[0] if kinds else 'an encoder-decoder'}; --model takes decoder-only "
             "transformers. Pass this model's own JAX step to meshlens.analyze instead."
         )
+    if part := _UNKNOWN_LAYERS.get(family.removesuffix("_text")):
+        raise InputError(
+            f"{source} is of the family {family!r}, which has {part}. meshlens has no such layer. Pass its own "
+            "JAX step to meshlens.analyze, or its training script to `meshlens run`."
+        )
     if family not in FAMILIES:  # a family with a similar name can have quite another shape, so none is suggested
         raise InputError(
             f"{source} is of the family {family[:80]!r}, which meshlens cannot read. Give the dimensions directly, as "
@@ -303,7 +357,7 @@ def _released_dtype(quantization: Any) -> str:
 
 def download_config(repository: str) -> Path:
     """Returns the path of a Hugging Face repository's `config.json`, which is the only file that is fetched."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import constants, errors, hf_hub_download
 
     local = "or download its config.json and give that path"
     try:
@@ -318,7 +372,16 @@ def download_config(repository: str) -> Path:
             f"run `hf auth login` if it is private, {local}."
         ) from None
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise InputError(
-            f"Could not fetch config.json of {repository} from Hugging Face ({type(error).__name__}). "
-            f"Check the name and your connection, {local}."
-        ) from None
+        cause = error.__cause__ or error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.OfflineModeIsEnabled) or constants.HF_HUB_OFFLINE:
+            problem = f"HF_HUB_OFFLINE is set, and the config of {repository} is not in the cache. Unset it"
+        elif status == 404:
+            problem = f"{repository} has no config.json, as with an adapter or a GGUF file. Name its base model"
+        elif status in (401, 403):
+            problem = f"Hugging Face refused access to {repository} ({status}). Check your token with `hf auth whoami`"
+        elif status:
+            problem = f"Hugging Face answered {status} for {repository}. Try again later"
+        else:
+            problem = f"Could not reach Hugging Face for {repository} ({type(cause).__name__}). Check your connection"
+        raise InputError(f"{problem}, {local}.") from None

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# One weight matrix of a layer, with what parallelism, remat and fine-tuning need to know about it.
-
 
 class Segment(NamedTuple):
     """One of the projections that lie side by side in a fused matrix."""

@@ -120,18 +120,18 @@ class Model(Dimensions):
     def params(self) -> int:
         """The number of parameters, with a tied table counted once."""
         tables = ((1 if self.tied else 2) * self.vocab + self.positions) * self.d_model
-        in_matrices = sum(each.matrix.params * each.held for each in self.matrices)
+        in_matrices = sum(matrix.params * held for matrix, held, _ in self.matrices)
         return tables + in_matrices + self.vector_params + self.norm_params
 
     @property
     def active_params(self) -> int:
         """The number of parameters, less those of the experts that a token does not visit."""
-        return self.params - sum(each.matrix.params * (each.held - each.active) for each in self.matrices)
+        return self.params - sum(matrix.params * (held - active) for matrix, held, active in self.matrices)
 
     @cached_property
     def matmul_params(self) -> int:
         """The weights that multiply one token. The input table is a lookup, so it is not among them."""
-        return sum(each.matrix.size * each.active for each in self.matrices) + self.vocab * self.d_model
+        return sum(matrix.size * active for matrix, _, active in self.matrices) + self.vocab * self.d_model
 
     def mixer_pairs(self, mixer: Mixer, seq_len: int) -> float:
         """Returns the query-key pairs of one head and sequence, as a mean over the layers that use `mixer`."""
@@ -164,5 +164,5 @@ class Model(Dimensions):
 
         This is the numerator of MFU. An indexer has no backward pass.
         """
-        forward_only = sum(each.matrix.size * each.active for each in self.matrices if not each.matrix.trained)
+        forward_only = sum(matrix.size * active for matrix, _, active in self.matrices if not matrix.trained)
         return 6 * self.matmul_params - 4 * forward_only + self.mixing_flops(seq_len) / seq_len
