@@ -237,7 +237,9 @@ def test_each_refusal_of_the_hub_has_its_own_cause(monkeypatch, tmp_path, status
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         here = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path, "token": False}
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", functools.partial(huggingface_hub.hf_hub_download, **here))
+        monkeypatch.setattr(
+            huggingface_hub, "hf_hub_download", functools.partial(huggingface_hub.hf_hub_download, **here)
+        )
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", status is None)
         with pytest.raises(InputError, match=message):
             load_model("owner/model")
