@@ -156,10 +156,9 @@ class Calls:
         shardings = (*details["in_shardings"], *details["out_shardings"])
         alone = next((one for one in shardings if _is_settled(one)), private.on_one_device(default))
         meshes = _meshes(lowering)
-        used = zip(sorted(details["kept_var_idx"]), details["in_shardings"], strict=False)
         taken = {
             position: place(jaxpr.in_avals[position], sharding) if _is_settled(sharding) else None
-            for position, sharding in used
+            for position, sharding in _used_arguments(lowering).items()
             if position < len(jaxpr.in_avals)
         }
         results = _result_shardings(lowering, jaxpr, meshes, private.on_one_device(_first(alone)))
@@ -258,6 +257,13 @@ def _can_run(outline: Outline, arguments: Sequence[Any], params: dict[str, Any])
     if (named or prefers_host()) and not outline.multiplies and not (outline.needs_devices and mesh.empty):
         return True
     return outline.eager and outline.largest <= MAX_SMALL and not _is_placed(outline, params)
+
+
+def _used_arguments(lowering: Any) -> dict[int, Any]:
+    """Returns the sharding of each argument that a lowering uses, by position. Hoisted constants come before them."""
+    details, constants = lowering.compile_args, len(lowering.const_args)
+    used = zip(sorted(details["kept_var_idx"]), details["in_shardings"], strict=False)
+    return {position - constants: sharding for position, sharding in used if position >= constants}
 
 
 def _meshes(lowering: Any) -> list[Mesh]:
@@ -369,8 +375,7 @@ class Executable:
     @property
     def input_shardings(self) -> Any:
         """The shardings of the arguments and keywords. An argument that is not used has none."""
-        details = self._lowering.compile_args
-        used = dict(zip(sorted(details["kept_var_idx"]), details["in_shardings"], strict=False))
+        used = _used_arguments(self._lowering)
         shardings = map(used.get, range(len(self._trace._consts), len(self._trace.jaxpr.in_avals)))
         return self._trace.in_tree.unflatten(one if isinstance(one, Sharding) else None for one in shardings)
 

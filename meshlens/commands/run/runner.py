@@ -62,7 +62,8 @@ class Runner:
         filled = replace(request, args=tuple(_filled(argument, values or {}) for argument in request.args))
         capture = self.launcher.capture(filled, f"[{join_settings(values)}] " if values else "", self.analysis)
         step = step_of(capture, request, self.timeout_s)
-        others = [] if values else sorted(capture.others, key=_interest, reverse=True)[:MAX_OTHERS]
+        by_line = {(captured.function, captured.where): captured for captured in sorted(capture.others, key=_interest)}
+        others = [] if values else sorted(by_line.values(), key=_interest, reverse=True)[:MAX_OTHERS]
         compiles = [(part.captured, "host" if part.captured.eager else self.compiler) for part in step.parts]
         compiles += [(captured, "host") for captured in others]
         ledgers = self._ledgers(compiles)
