@@ -65,6 +65,8 @@ class Classes:
         # All tensors' dimensions are numbered in one series.
         self._first = [0, *itertools.accumulate(len(tensor.shape) for tensor in graph.tensors)]
         self._factors = [self._tied_dimensions(operation) for operation in graph.operations]
+        # The gradients and all that depends on them, such as the optimizer's arrays.
+        self.gradients = reached(graph, [operation for operation in graph.operations if operation.backward])
         self._classes = self._find_classes()
         self._repeated = {number for tensor in range(len(graph.tensors)) for number in self._repeats(tensor)}
         # Where a class comes twice, the two are told apart by following each through the arrays that have both.
@@ -77,6 +79,10 @@ class Classes:
         self.operations = list(map(self._operation_member, graph.operations, self._factors))
         self.families = list(self._families)
 
+    def of(self, tensor: int) -> list[int]:
+        """Returns the class of each dimension of a tensor."""
+        return [self._classes[number] for number in range(self._first[tensor], self._first[tensor + 1])]
+
     def _tied_dimensions(self, operation: Operation) -> dict[int, list[int]]:
         """For each factor that can be split, by its index, the numbers of the dimensions that it ties."""
         slots = operation.slots
@@ -88,11 +94,10 @@ class Classes:
 
     def _find_classes(self) -> Sets:
         classes = Sets(self._first[-1])
-        after_gradients = reached(self.graph, [op for op in self.graph.operations if op.backward])
         first_layers: dict[tuple[int, int], list[int]] = {}
         for operation, factors in zip(self.graph.operations, self._factors, strict=True):
             # The same product, called from the same lines, is a repeated layer. An optimizer's serves unlike weights.
-            repeats = operation.kind == "product" and operation.key and after_gradients.isdisjoint(operation.results)
+            repeats = operation.kind == "product" and operation.key and self.gradients.isdisjoint(operation.results)
             for index, numbers in factors.items():
                 classes.join(
                     numbers + first_layers.setdefault((operation.stack, index), numbers) if repeats else numbers
@@ -100,9 +105,8 @@ class Classes:
         return classes
 
     def _repeats(self, tensor: int) -> list[int]:
-        numbers = range(self._first[tensor], self._first[tensor + 1])
-        classes = [self._classes[number] for number in numbers]
-        return [number for number, class_ in zip(numbers, classes, strict=True) if classes.count(class_) > 1]
+        classes = self.of(tensor)
+        return [self._first[tensor] + dim for dim, class_ in enumerate(classes) if classes.count(class_) > 1]
 
     @cached_property
     def _attention(self) -> tuple[set[int], set[int]]:
@@ -169,9 +173,9 @@ class Classes:
         waiting: dict[object, list[int]] = {}
 
         def likeness(tensor: int) -> object:
-            classes = [self._classes[number] for number in range(self._first[tensor], self._first[tensor + 1])]
             array = self.graph.tensors[tensor]
-            return array.shape, array.itemsize, *(c for c, size in zip(classes, array.shape, strict=True) if size > 1)
+            classes = [class_ for class_, size in zip(self.of(tensor), array.shape, strict=True) if size > 1]
+            return array.shape, array.itemsize, *classes
 
         for place, argument in enumerate(self.graph.inputs):
             waiting.setdefault(likeness(argument.tensor), []).append(place)

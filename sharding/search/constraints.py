@@ -1,9 +1,14 @@
-"""From a plan to what a user would write: named axes, a spec for each argument, and constraints at source lines."""
+"""From a plan to what a user would write: named axes, a spec for each argument, and constraints at source lines.
 
+A constraint is written once, at a line of the forward pass. As with `with_sharding_constraint`, it then also holds
+for the recomputation, and in reverse for the gradient. So the program that is compiled is the one that is printed.
+"""
+
+import itertools
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -12,151 +17,181 @@ from .estimate import PARTIAL, WHOLE, Estimator, slot_dims
 from .graph import Constraint, Operation, Sharding, Spec
 from .search import Plan
 
-# How many constraints a sharding has. XLA propagates the arguments' shardings by itself until two of them conflict.
-NONE, CONFLICTS, PRODUCTS = range(3)
-_SMALL_SHARE = 1 / 64  # of the step's work that one family of activations must touch to be worth a constraint
+# Which constraints to write. Each level adds to the one before: none; where XLA could propagate a sharding that the
+# plan does not want; on every product's result; on every operand that is gathered.
+NONE, CONFLICTS, PRODUCTS, OPERANDS = range(4)
+SMALL_SHARE = 1 / 64  # of its operation's largest array, below which an array is left to XLA
+
+Splits = tuple[int, ...]  # the dimension of an array that each mesh axis splits, or WHOLE or PARTIAL
 
 
-class _Use(NamedTuple):
-    """One slot of an operation under a plan: the array's dimension that each axis splits, in use and in storage."""
+class Writer:
+    """Writes one plan out. Its axes are named for their roles, unless the user gave the `mesh`."""
 
-    running: tuple[int, ...]
-    stored: tuple[int, ...]
+    def __init__(self, estimator: Estimator, plan: Plan, mesh: Mapping[str, int] | None = None) -> None:
+        self._estimator, self._graph, self._classes = estimator, estimator.graph, estimator.classes
+        self._choice: list[list[int]] = plan.choice.tolist()
+        roles = [self._role(column) for column in plan.choice.T]
+        numbers = (roles[: axis + 1].count(role) for axis, role in enumerate(roles))
+        names = (role if number == 1 else f"{role}{number}" for role, number in zip(roles, numbers, strict=True))
+        self._mesh = dict(mesh or zip(names, plan.sizes, strict=True))
+        self._axes = [axis for axis, size in self._mesh.items() if size > 1]
+        self._roles = dict(zip(self._axes, roles, strict=False))
 
-    @property
-    def moves(self) -> bool:
-        """Whether an axis goes from one dimension to another."""
-        return any(min(dims) >= 0 and dims[0] != dims[1] for dims in zip(self.running, self.stored, strict=True))
+    def sharding(self, detail: int) -> Sharding:
+        """Returns the sharding with the constraints of one level of detail, such as CONFLICTS."""
+        graph, classes = self._graph, self._classes
+        sites: dict[tuple[str, int], tuple[Spec, ...]] = {}
+        lines: dict[Constraint, None] = {}
+        written: dict[tuple[str, Member, bool], tuple[Spec, ...]] = {}  # by line, kind of array and side
+        forward_lines = {operation.where for operation in graph.operations if not operation.backward}
+        transposed = []
+        for operation, member in zip(graph.operations, classes.operations, strict=True):
+            if operation.backward and operation.where in forward_lines:
+                transposed.append(operation)
+            elif operation.key and detail != NONE:
+                for slot, chain in self._needed(operation, member, detail):
+                    site, slot, specs = self._visible(operation, slot, chain)
+                    tensor, on_result = site.slots[slot], slot >= len(site.operands)
+                    sites[site.key, slot] = written[site.where, classes.tensors[tensor], on_result] = specs
+                    lines[Constraint(site.where, operation.name, on_result, graph.tensors[tensor].shape, specs)] = None
+        for operation in transposed:
+            for slot, tensor in enumerate(operation.slots if operation.key else ()):
+                # A gradient passes its array's constraints in reverse. A saved operand has passed them as written.
+                is_operand, is_gradient = slot < len(operation.operands), tensor in classes.gradients
+                if specs := written.get((operation.where, classes.tensors[tensor], is_operand and is_gradient)):
+                    sites[operation.key, slot] = specs[::-1] if is_gradient else specs
+        inputs = tuple(self._stored_spec(argument.tensor) for argument in graph.inputs)
+        outputs = tuple(
+            inputs[classes.states[place]] if place in classes.states else self._stored_spec(tensor)
+            for place, tensor in enumerate(graph.outputs)
+        )
+        return Sharding(self._mesh, self._roles, inputs, outputs, sites, tuple(lines))
 
+    def _needed(self, operation: Operation, member: Member, detail: int) -> Iterator[tuple[int, list[Splits]]]:
+        """Yields the slots of one operation that need constraints, each with the splits that its array goes through.
 
-def roles_of(estimator: Estimator, plan: Plan) -> list[str]:
-    """Returns the kind of parallelism that each axis does most: dp, fsdp, cp, tp, ep, or replica if it does none."""
-    graph, classes = estimator.graph, estimator.classes
-    states = [graph.inputs[place].tensor for place in classes.states.values()]
-    state_bytes = np.array([graph.tensors[tensor].bytes for tensor in states])
-    state_families = [classes.tensors[tensor].family for tensor in states]
-    roles = []
-    for column in plan.choice.T:
-        work: Counter[str] = Counter()
-        for operation, (family, factors) in zip(graph.operations, classes.operations, strict=True):
-            if operation.kind == "product" and not operation.backward:
-                role = "replica" if column[family] == WHOLE else _role(estimator, operation, factors[column[family]])
-                work[role] += operation.flops * operation.count * (role != "")
-        role = max(work, key=work.__getitem__, default="") or "dp"
-        stores = state_bytes @ (column[state_families] != WHOLE) > state_bytes.sum() / 2
-        roles.append("fsdp" if role == "dp" and stores else role)
-    return roles
+        XLA propagates a sharding both ways, so an array that changes its split is constrained before and after.
+        """
+        homes = [self._classes.tensors[tensor] for tensor in operation.slots]
+        if all(home.family == member.family for home in homes):
+            return
+        sizes = [math.prod(self._graph.tensors[tensor].shape) for tensor in operation.slots]
+        is_lookup, results = operation.name == "gather", len(operation.operands)
+        is_heavy, conflict = operation.kind == "product" or is_lookup, detail >= PRODUCTS
+        for slot, (tensor, home) in enumerate(zip(operation.slots, homes, strict=True)):
+            running, stored = self._splits(member.family, slot_dims(operation, member.own, slot)), self._splits(*home)
+            changes = [(ran, kept) for ran, kept in zip(running, stored, strict=True) if ran != kept]
+            is_large = sizes[slot] >= max(sizes) * SMALL_SHARE and tensor not in self._estimator.constants
+            moves = is_large and any(min(change) >= 0 for change in changes)
+            if slot >= results:
+                if moves and PARTIAL not in running:
+                    yield slot, [running, stored]
+                elif (is_large and any(max(change) >= 0 for change in changes)) or (is_heavy and conflict):
+                    yield slot, [stored]
+                continue
+            gathered = {kept for _, kept in changes if kept >= 0}
+            # The split of a gathered dimension would spread to the result, if that has the dimension too.
+            conflict |= any(
+                (slot, dim) in factor.places and factor.places[-1][0] >= results
+                for factor, dim in itertools.product(operation.factors, gathered)
+            )
+            if moves or (gathered and (detail == OPERANDS if is_heavy else is_large)):
+                yield slot, [stored, running]
+            elif gathered and is_lookup and slot == 0:  # XLA gathers a split table badly, by all its rows
+                yield slot, [running]
 
+    def _visible(self, operation: Operation, slot: int, chain: list[Splits]) -> tuple[Operation, int, tuple[Spec, ...]]:
+        """Returns where the user can put a constraint: after the transpose with which an einsum ends, if it has one."""
+        tensor = operation.slots[slot]
+        specs = [self._spec(tensor, splits) for splits in chain]
+        transpose = self._transposes.get(tensor)
+        if slot >= len(operation.operands) and transpose and transpose.where == operation.where:
+            order = [factor.places[0][1] if factor.places else None for factor in transpose.factors]
+            return transpose, 1, tuple(tuple(() if dim is None else spec[dim] for dim in order) for spec in specs)
+        return operation, slot, tuple(specs)
 
-def _role(estimator: Estimator, product: Operation, factor: int) -> str:
-    """What splitting one factor of a product is called, or nothing if the product has no weight."""
-    weights = [slot for slot, tensor in enumerate(product.operands[:2]) if tensor not in estimator.fed]
-    if not weights:
-        return ""
-    dims, data = dict(product.factors[factor].places), 1 - weights[-1]
-    if data not in dims or weights[-1] in dims:
-        return "ep" if len(dims) > 2 and product.name == "dot_general" else "tp"
-    return "cp" if math.prod(estimator.graph.tensors[product.operands[data]].shape[: dims[data]]) > 1 else "dp"
+    @cached_property
+    def _transposes(self) -> dict[int, Operation]:
+        return {op.operands[0]: op for op in self._graph.operations if op.name == "transpose" and op.key}
 
+    def _splits(self, family: int, dims: Sequence[int]) -> Splits:
+        return tuple(WHOLE if position == WHOLE else dims[position] for position in self._choice[family])
 
-def _named(roles: Sequence[str], sizes: Sequence[int]) -> dict[str, int]:
-    """Names each axis for its role. Further axes of one role are numbered."""
-    numbers = (roles[: axis + 1].count(role) for axis, role in enumerate(roles))
-    return {
-        f"{role}{number if number > 1 else ''}": size for role, number, size in zip(roles, numbers, sizes, strict=True)
-    }
+    def _stored_spec(self, tensor: int) -> Spec:
+        return self._spec(tensor, self._splits(*self._classes.tensors[tensor]))
 
-
-def sharding_of(estimator: Estimator, plan: Plan, mesh: Mapping[str, int] | None, detail: int) -> Sharding:
-    """Writes a plan out, on the given mesh if any. `detail` is NONE, CONFLICTS or PRODUCTS.
-
-    A constraint is written once, at a line of the forward pass. As with `with_sharding_constraint`, it then also holds
-    for the recomputation, and in reverse for the gradient.
-    """
-    graph, classes = estimator.graph, estimator.classes
-    roles, choice = roles_of(estimator, plan), plan.choice.tolist()
-    mesh = dict(mesh or _named(roles, plan.sizes))
-    axes = [axis for axis, size in mesh.items() if size > 1]
-
-    def dims_of(family: int, own: Sequence[int]) -> tuple[int, ...]:
-        return tuple(WHOLE if position == WHOLE else own[position] for position in choice[family])
-
-    def spec(tensor: int, dims: Sequence[int] | None = None) -> Spec:
-        array = graph.tensors[tensor]
-        if dims is None and array.spec is not None:
+    def _spec(self, tensor: int, splits: Splits) -> Spec:
+        array = self._graph.tensors[tensor]
+        if array.spec is not None and splits == self._splits(*self._classes.tensors[tensor]):
             return array.spec
-        splits = list(zip(axes, dims or dims_of(*classes.tensors[tensor]), strict=False))
-        return tuple(tuple(axis for axis, at in splits if at == dim) for dim in range(len(array.shape)))
+        return tuple(
+            tuple(self._axes[axis] for axis in self._nesting[class_] if splits[axis] == dim)
+            for dim, class_ in enumerate(self._classes.of(tensor))
+        )
 
-    def uses(operation: Operation, member: Member) -> list[_Use]:
-        running = (dims_of(member.family, slot_dims(operation, member.own, s)) for s in range(len(operation.slots)))
-        return list(map(_Use, running, (dims_of(*classes.tensors[tensor]) for tensor in operation.slots)))
+    @cached_property
+    def _nesting(self) -> Mapping[int, list[int]]:
+        """For each class, the order of the axes that split it, major first.
 
-    sites: dict[tuple[str, int], tuple[Spec, ...]] = {}
-    lines: dict[Constraint, None] = {}
-    # For each source line and array, the constraints on its operands and on its results.
-    written: dict[tuple[str, Member, bool], tuple[Spec, ...]] = {}
-    forward_lines = {operation.where for operation in graph.operations if not operation.backward}
-    kernel_arrays = {tensor for operation in graph.operations if operation.attention for tensor in operation.slots}
-    pairs = [pair for pair in zip(graph.operations, classes.operations, strict=True) if pair[0].key and detail]
-    for operation, member in sorted(pairs, key=lambda pair: pair[0].backward):
-        slots, transposed = operation.slots, operation.backward and operation.where in forward_lines
-        if transposed:
-            for slot, tensor in enumerate(slots):
-                is_result = slot >= len(operation.operands)
-                if chain := written.get((operation.where, classes.tensors[tensor], not is_result)):
-                    sites[operation.key, slot] = chain[::-1]
-            continue
-        if all(classes.tensors[tensor].family == member.family for tensor in slots):
-            continue
-        for slot, chain_dims in _needed(operation, uses(operation, member), detail, estimator, kernel_arrays).items():
-            tensor, is_result = slots[slot], slot >= len(operation.operands)
-            chain = sites[operation.key, slot] = tuple(spec(tensor, dims) for dims in chain_dims)
-            written[operation.where, classes.tensors[tensor], is_result] = chain
-            lines[Constraint(operation.where, operation.name, is_result, graph.tensors[tensor].shape, chain)] = None
-    inputs = tuple(spec(argument.tensor) for argument in graph.inputs)
-    outputs = tuple(
-        inputs[classes.states[place]] if place in classes.states else spec(tensor)
-        for place, tensor in enumerate(graph.outputs)
-    )
-    named_roles = dict(zip(axes, roles, strict=False))
-    return Sharding(mesh=mesh, roles=named_roles, inputs=inputs, outputs=outputs, sites=sites, constraints=tuple(lines))
+        An axis can come or go cheaply only at the minor end. Elsewhere, every shard also has to change devices.
+        """
+        axes, families = range(len(self._axes)), self._classes.families
+        lateness: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(axes)))
+        for edge, size in zip(self._estimator.edges, self._estimator.edge_bytes, strict=True):
+            ends = [(edge.source, edge.source_dims), (edge.target, edge.target_dims)]
+            (family, dims), (runner, runner_dims) = ends[::-1] if edge.is_result else ends
+            stored, running = self._splits(family, dims), self._splits(runner, runner_dims)
+            for staying, other in itertools.permutations(axes, 2):
+                dim = stored[staying]
+                if dim == running[staying] >= 0 and dim in (stored[other], running[other]) and dim in dims:
+                    merged = running[other] == dim and self._choice[runner][other] != self._choice[runner][staying]
+                    is_minor = merged and families[runner].dimensions[self._choice[runner][other]].major[0] >= 0
+                    if stored[other] != running[other] or is_minor:
+                        class_ = families[family].dimensions[dims.index(dim)].class_
+                        lateness[class_][[staying, other]] += -size, size
+        nesting: dict[int, list[int]] = defaultdict(lambda: list(axes))
+        nesting.update({class_: np.argsort(late, kind="stable").tolist() for class_, late in lateness.items()})
+        for family in families:  # what is pinned sets the order of its classes
+            for dimension, names in zip(family.dimensions, family.pinned or (), strict=False):
+                if len(order := [self._axes.index(name) for name in names if name in self._axes]) > 1:
+                    nesting[dimension.class_] = order + [axis for axis in axes if axis not in order]
+        return nesting
 
+    def _role(self, column: np.ndarray) -> str:
+        """Returns the kind of parallelism that one axis does most: dp, fsdp, cp, tp, ep, or replica if it does none."""
+        graph, classes = self._graph, self._classes
+        work: Counter[str] = Counter()
+        for operation, (family, factors), weight in self._weighted_products:
+            role = "replica"
+            if (position := column[family]) != WHOLE:
+                slots = dict(operation.factors[factors[position]].places)
+                role = "dp" if classes.families[family].dimensions[position].class_ in self._batches else "cp"
+                if weight in slots:
+                    role = "ep" if len(slots) > 2 and operation.name == "dot_general" else "tp"
+            work[role] += operation.flops * operation.count
+        role = max(work, key=work.__getitem__, default="dp")
+        states = [graph.inputs[place].tensor for place in classes.states.values()]
+        held = [
+            graph.tensors[tensor].bytes * (1 if column[classes.tensors[tensor].family] != WHOLE else -1)
+            for tensor in states
+        ]
+        return "fsdp" if role == "dp" and sum(held) > 0 else role
 
-def _needed(
-    operation: Operation, uses: list[_Use], detail: int, estimator: Estimator, kernel_arrays: set[int]
-) -> dict[int, list[tuple[int, ...]]]:
-    """Returns the slots of one operation that need constraints, each with the splits that its array passes through."""
-    tensors, count = estimator.graph.tensors, len(operation.operands)
-    largest = max(math.prod(tensors[tensor].shape) for tensor in operation.slots)
-    heavy = operation.kind == "product" or operation.name == "gather"
-    needed: dict[int, list[tuple[int, ...]]] = {}
-    conflict = False
-    for slot, (tensor, use) in enumerate(zip(operation.slots, uses, strict=True)):
-        large = math.prod(tensors[tensor].shape) >= largest * _SMALL_SHARE and tensor not in estimator.constants
-        if slot < count:
-            is_table = operation.name == "gather" and slot == 0
-            if use.running != use.stored and large and (use.moves or (is_table and _gathers(use))):
-                needed[slot] = [use.running]
-            conflict |= heavy and _would_spread(operation, slot, use)
-        elif use.moves and large:
-            needed[slot] = [use.running, use.stored] if PARTIAL not in use.running else [use.stored]
-        elif heavy and (detail == PRODUCTS or conflict or use.stored != tuple(max(d, WHOLE) for d in use.running)):
-            needed[slot] = [use.stored]
-    return needed
+    @cached_property
+    def _weighted_products(self) -> list[tuple[Operation, Member, int]]:
+        """The forward pass's products that take a weight, each with that weight's slot."""
+        found = []
+        for operation, member in zip(self._graph.operations, self._classes.operations, strict=True):
+            weights = [slot for slot, tensor in enumerate(operation.operands[:2]) if tensor not in self._estimator.fed]
+            if operation.kind == "product" and not operation.backward and weights:
+                found.append((operation, member, weights[-1]))
+        return found
 
-
-def _gathers(use: _Use) -> bool:
-    return any(stored >= 0 and running != stored for running, stored in zip(use.running, use.stored, strict=True))
-
-
-def _would_spread(operation: Operation, slot: int, use: _Use) -> bool:
-    """Whether XLA might split the result along a dimension that the plan gathers in this operand."""
-    results = len(operation.operands)
-    kept = {
-        dim
-        for factor in operation.factors
-        for at, dim in factor.places
-        if at == slot and factor.places[-1][0] >= results
-    }
-    return any(stored in kept and running != stored for running, stored in zip(use.running, use.stored, strict=True))
+    @cached_property
+    def _batches(self) -> set[int]:
+        """The classes that come first in the activations."""
+        members = (self._classes.tensors[op.operands[1 - weight]] for op, _, weight in self._weighted_products)
+        return {
+            self._classes.families[family].dimensions[dims.index(min(dims))].class_ for family, dims in members if dims
+        }

@@ -39,6 +39,7 @@ class Edge(NamedTuple):
     is_result: bool
     overlaps: bool  # it is off the activations' critical path, as weights and their gradients are
     hoisted: float = 1.0  # the share of its all-reduces that is left once XLA sums a loop's iterations first
+    summed: float = 1.0  # the share of all its reductions that is left once XLA adds several results first
 
 
 class Estimate(NamedTuple):
@@ -46,6 +47,7 @@ class Estimate(NamedTuple):
 
     time_s: np.ndarray
     memory_bytes: np.ndarray
+    moves: np.ndarray  # how many edges move an axis to another dimension, which takes constraints and may go wrong
     busy: np.ndarray  # the share of the work on one device that splitting removes
 
 
@@ -73,17 +75,12 @@ class Estimator:
         self._own_bytes = np.zeros(len(families))  # the HBM traffic of arrays that are split as their operation is
         totals = self._edges()
         self.edges = list(totals)
-        self._bytes, self._runs, self._hbm_bytes, self._largest, self._held = np.reshape([*totals.values()], (-1, 5)).T
-        self._sources, self._targets, self._is_result, self._overlaps, self._hoisted = (
-            np.array([getattr(edge, field) for edge in self.edges], dtype)
-            for field, dtype in {
-                "source": int,
-                "target": int,
-                "is_result": bool,
-                "overlaps": bool,
-                "hoisted": float,
-            }.items()
-        )
+        self.edge_bytes, self._runs, self._hbm_bytes, self._largest, self._held = np.reshape(
+            [*totals.values()], (-1, 5)
+        ).T
+        self._sources, self._targets = self._column("source", int), self._column("target", int)
+        self._is_result, self._overlaps = self._column("is_result", bool), self._column("overlaps", bool)
+        self._hoisted, self._summed = self._column("hoisted", float), self._column("summed", float)
         self._source_dims = self._padded([edge.source_dims for edge in self.edges])
         self._target_dims = self._padded([edge.target_dims for edge in self.edges])
         self._runner = np.where(self._is_result, self._sources, self._targets)  # the operation's family
@@ -97,7 +94,7 @@ class Estimator:
         old = self._edge_costs(sizes, np.arange(len(self.edges)), base[self._sources], base[self._targets])
         new = self._edge_costs(sizes, edges, choices[rows, self._sources[edges]], choices[rows, self._targets[edges]])
         hbm_change, *changes = new - old[:, edges]
-        blocking_s, overlapping_s, held, transient = (
+        blocking_s, overlapping_s, held, transient, moves = (
             np.maximum(before.sum() + np.bincount(rows, change, count), 0)
             for before, change in zip(old[1:], changes, strict=True)
         )
@@ -109,7 +106,7 @@ class Estimator:
         hidden_s = window_s + overlapping_s - soft_max(window_s, overlapping_s)
         time_s = kernels_s + blocking_s + overlapping_s - self.target.stack.overlap * hidden_s
         memory_bytes = ((1 / shards) @ self.live_bytes.T).max(-1) + held + np.sqrt(transient)
-        return Estimate(time_s, memory_bytes, (shards > 1) @ self.work_s / max(self.work_s.sum(), 1e-30))
+        return Estimate(time_s, memory_bytes, moves, (shards > 1) @ self.work_s / max(self.work_s.sum(), 1e-30))
 
     @cached_property
     def work_s(self) -> np.ndarray:
@@ -118,14 +115,14 @@ class Estimator:
         return np.maximum(self.flops_s, hbm_bytes * self._byte_s)
 
     def _edge_costs(self, sizes: tuple[int, ...], edges: np.ndarray, source: np.ndarray, to: np.ndarray) -> np.ndarray:
-        """For some edges and the choices at their ends: HBM bytes, blocking and overlapping seconds, and memory."""
+        """For some edges and the choices at their ends: HBM bytes, seconds, memory and moves."""
         shards, per_byte, latency_s = self._tables(sizes)
         old, new = self._source_dims[edges[:, None], source], self._target_dims[edges[:, None], to]
         was_split, is_split, partial = _mask(old >= 0), _mask(new >= 0), _mask(old == PARTIAL)
         moved = was_split & is_split & _mask(old != new)
         along = was_split & ~is_split, moved, partial & is_split, partial & ~is_split  # the axes of each of _KINDS
         buffers = was_split & is_split, was_split, was_split, was_split | partial & is_split  # what splits its buffer
-        size, runs = self._bytes[edges], self._runs[edges]
+        size, runs = self.edge_bytes[edges], self._runs[edges]
         gather_s, move_s, scatter_s, reduce_s = (
             size / shards[buffer] * per_byte[kind, axes] + runs * latency_s[kind, axes]
             for kind, (axes, buffer) in enumerate(zip(along, buffers, strict=True))
@@ -136,7 +133,12 @@ class Estimator:
         leaving = np.where(new == WHOLE, old, np.where(old == PARTIAL, new, WHOLE))
         apart = _mask((leaving >= 0) & (leaving != leaving.max(-1, keepdims=True))) > 0
         one_by_one_s = size / shards[was_split & is_split] * per_byte[-1, along[0] | along[2]]
-        time_s = apart * one_by_one_s + gather_s + move_s + scatter_s + reduce_s * self._hoisted[edges]
+        time_s = (
+            apart * one_by_one_s
+            + gather_s
+            + move_s
+            + (scatter_s + reduce_s * self._hoisted[edges]) * self._summed[edges]
+        )
         in_use = shards[np.where(self._is_result[edges], was_split, is_split)]
         copied = (along[0] | moved | along[2]) > 0
         overlaps, widest = self._overlaps[edges], shards[was_split & is_split]
@@ -146,6 +148,7 @@ class Estimator:
             time_s * overlaps,
             copied * self._held[edges] / in_use,
             np.square(copied * self._largest[edges] / widest),  # not all at once, so they add in quadrature
+            ((moved > 0) | apart | (along[2] > 0) & ~overlaps) & (self._sources != self._targets)[edges],
         ])  # fmt: skip
 
     def _network_tables(self, sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -166,6 +169,9 @@ class Estimator:
     def _kernel_s(self, dtype: str, attention: bool) -> float:
         kernel = Kernel(name="", bytes=0, flops=1, dtype=dtype, kind="attention" if attention else "matmul")
         return float(roofline(kernel, self.target.cluster.gpu, self.target.stack).compute_s)
+
+    def _column(self, field: str, dtype: type) -> np.ndarray:
+        return np.array([getattr(edge, field) for edge in self.edges], dtype)
 
     def _padded(self, rows: list[tuple[int, ...]]) -> np.ndarray:
         return np.array([row + (WHOLE,) * (self.width - len(row)) for row in rows], np.int8).reshape(-1, self.width)
@@ -193,14 +199,14 @@ class Estimator:
                 ends = (family, home.family, dims, home.own) if is_result else (home.family, family, home.own, dims)
                 overlaps = tensor not in self.fed or tensor not in self._feeding
                 hoisted = min(self._accumulated.get(tensor, math.inf) / (operation.count or 1), 1) if is_result else 1
-                entry = totals[edge := Edge(*ends, is_result, overlaps, hoisted)]
+                summed = 0.5 if is_result and tensor in self._addends else 1
+                entry = totals[edge := Edge(*ends, is_result, overlaps, hoisted, summed)]
                 entry[2] += hbm_bytes
                 if tensor in self.constants:  # any device can make any part of it
                     continue
                 first = first_reads.setdefault((tensor, edge), operation)
                 if first is operation or is_result:
-                    # Gradients that are added up are reduced once.
-                    runs = operation.count / (2 if is_result and tensor in self._addends else 1)
+                    runs = operation.count
                     entry[0], entry[1], entry[3] = entry[0] + size * runs, entry[1] + runs, max(entry[3], size)
                 elif operation.backward and not first.backward:  # XLA reshards it once, and keeps the copy
                     entry[4], first_reads[tensor, edge] = entry[4] + size, operation

@@ -113,7 +113,7 @@ class Constraint(NamedTuple):
     specs: tuple[Spec, ...]  # applied in turn. Two make XLA finish the work before it moves the array
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Sharding:
     """One way to shard a step, ready to be applied to any trace of it."""
 

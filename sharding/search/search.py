@@ -24,7 +24,8 @@ MAX_FAMILIES = 48  # that it moves one by one
 REFINED = 3  # how many of the best meshes of two axes are cut into three
 LEAST_GAIN = 0.001  # the share of the step that a change must save
 DETAIL_COST = 0.01  # the share that all changes to a plan of plain roles must save
-AXIS_COST = 0.003  # the share that one more axis must save
+AXIS_COST = 0.005  # the share that one more axis must save
+MOVE_COST = 0.002  # and one more place where activations change their split
 SMALL_ELEMENTS = 1 << 20  # an array this small is not worth storing in pieces
 
 Label = tuple[int, int]  # a class and a rank
@@ -82,17 +83,13 @@ class Search:
         refined = [self._merged(plan) for parent in parents[:REFINED] for plan in self._refined(parent)]
         return self._distinct(plans + refined)
 
-    def leaders(self, plans: Sequence[Plan]) -> list[Plan]:
-        """Orders plans for compiling. One counts as a little slower for each better one that is much like it."""
-        seen: Counter[object] = Counter()
-        costs = []
-        for plan in plans:
-            # The class that each axis splits in the largest product, and whether the weights are split along it.
-            largest, stored = self._products.argmax(), self._arguments @ (plan.choice != WHOLE) > 0.5
-            kind = frozenset(zip(self._classes[largest, plan.choice[largest]], stored, strict=True)), plan.detailed
-            costs.append(plan.cost * (1 + 0.04 * seen[kind]))
-            seen[kind] += 1
-        return [plans[place] for place in np.argsort(costs, kind="stable")]
+    def style(self, plan: Plan) -> frozenset[tuple[int, bool]]:
+        """Returns what plans have in common that compile alike, whatever their axes' sizes.
+
+        For each axis, that is the class that it splits in the largest product, and whether it splits the arguments.
+        """
+        largest, stored = self._products.argmax(), self._arguments @ (plan.choice != WHOLE) > 0.5
+        return frozenset(zip(self._classes[largest, plan.choice[largest]].tolist(), stored.tolist(), strict=True))
 
     def _on_mesh(self, sizes: tuple[int, ...], names: Sequence[str] = ()) -> Iterator[Plan]:
         """Gives the innermost axis each role in turn, finds the best for the others, and descends from there."""
@@ -147,10 +144,10 @@ class Search:
             complete = np.where(own == major, sizes, 1).prod(1) == self._sizes[family, major]
             own[(own == minor) & ~complete[:, None]] = WHOLE
         self.estimated += len(choices)
-        time_s, memory_bytes, busy = self.estimator(sizes, choice, choices)
+        time_s, memory_bytes, moved, busy = self.estimator(sizes, choice, choices)
         excess = np.maximum(memory_bytes / self.capacity_bytes, 1)
         # A tiny step is fastest on one device, but that is no answer to how to shard it.
-        costs = time_s * excess**8 * np.where(busy < 0.5, 1e3, 1) * (1 + AXIS_COST * len(sizes))
+        costs = time_s * excess**8 * np.where(busy < 0.5, 1e3, 1) * (1 + AXIS_COST * len(sizes) + MOVE_COST * moved)
         # Among equals, the move that comes first is the simplest.
         best = int(np.argmax(costs <= costs.min() * (1 + LEAST_GAIN)))
         return Plan(sizes, choices[best], float(costs[best]), float(time_s[best]), float(memory_bytes[best]))

@@ -1,7 +1,9 @@
 """Chooses which shardings of a step to compile, and learns from each round what to compile next."""
 
+import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +17,7 @@ from meshlens.roofline.report import Report
 from meshlens.roofline.workload.layout import MAX_GPUS
 from meshlens.sharding.compiler.program import Program
 from meshlens.sharding.search.classes import Classes
-from meshlens.sharding.search.constraints import CONFLICTS, NONE, PRODUCTS, sharding_of
+from meshlens.sharding.search.constraints import CONFLICTS, NONE, OPERANDS, PRODUCTS, Writer
 from meshlens.sharding.search.estimate import Estimator
 from meshlens.sharding.search.graph import Graph, Sharding
 from meshlens.sharding.search.search import Plan, Search
@@ -25,6 +27,8 @@ from .result import Attempt
 ROUND = 4  # compiles between two looks at the results
 MAX_ROUNDS = 4
 FINALISTS = 3  # that go on from the host compiler to the cuda compiler
+USUAL_RATIO = 1.2  # of a compiled time to its estimate, at most, where XLA does as the plan says
+REPEAT_COST = 0.04  # a plan counts as this much slower for each one of its style that goes before it in a round
 AS_WRITTEN = "as written"
 
 
@@ -67,7 +71,9 @@ class Solver:
         trials = self._screened(gpus, mesh, MAX_ROUNDS)
         if trials and trials[0].report.fits:
             best = trials[0]
-            trials = _ranked(trials + self._compiled([(best.plan, detail) for detail in (NONE, PRODUCTS)], mesh))
+            trials = _ranked(
+                trials + self._compiled([(best.plan, detail) for detail in (NONE, CONFLICTS, OPERANDS)], mesh)
+            )
         attempts = self._confirmed(trials)
         if own:
             (report,) = self._priced(self._pricer, [AS_WRITTEN], [own])
@@ -95,27 +101,18 @@ class Solver:
     def _screened(self, gpus: int, mesh: Mapping[str, int] | None, rounds: int) -> list[Trial]:
         """Compiles the estimate's leaders in rounds, until no plan that is left promises to beat the best."""
         trials: list[Trial] = []
-        waiting: list[tuple[Plan, int]] = []
         searched_bytes = 0.0
         for _ in range(rounds):
             if abs(searched_bytes / self._capacity_bytes - 1) > 0.03:
                 searched_bytes, search = self._capacity_bytes, Search(self._estimator, self._capacity_bytes)
-                plans = search.leaders(search.plans(gpus, mesh))
+                plans = search.plans(gpus, mesh)
                 self.estimated += search.estimated
-                waiting = [(plan, CONFLICTS) for plan in plans]
-            if fitting := [trial for trial in trials if trial.report.fits]:
-                # Were a plan compiled as well as any has been, it would take this share of its estimate.
-                share = min(trial.report.step_time_s / trial.plan.time_s for trial in fitting)
-                limit_s = min(trial.report.step_time_s for trial in fitting) * (1 - TIE) / share
-                # One that fell far short of its estimate may only have needed more constraints.
-                botched = [trial for trial in trials if trial.report.step_time_s > 1.1 * share * trial.plan.time_s]
-                waiting += [(trial.plan, PRODUCTS) for trial in botched]
-                waiting = [(plan, detail) for plan, detail in waiting if plan.cost < limit_s]
-            new = self._compiled(waiting, mesh)
-            trials += new
-            if not new and not waiting:
+            if not (new := self._compiled(_promising(search, plans, trials), mesh)):
                 break
+            trials += new
             self._learn_capacity(trials)
+            if not any(trial.report.fits for trial in trials) and searched_bytes * 0.97 < self._capacity_bytes:
+                break
         return _ranked(trials)
 
     def _learn_capacity(self, trials: Sequence[Trial]) -> None:
@@ -127,14 +124,15 @@ class Solver:
         if max(trial.plan.memory_bytes for trial in trials) > 0.7 * min(capacity_bytes, self._capacity_bytes):
             self._capacity_bytes = capacity_bytes
 
-    def _compiled(self, waiting: list[tuple[Plan, int]], mesh: Mapping[str, int] | None) -> list[Trial]:
-        """Takes plans from `waiting` until it has a round of new shardings, and compiles those on the host."""
+    def _compiled(self, wanted: Iterable[tuple[Plan, int]], mesh: Mapping[str, int] | None) -> list[Trial]:
+        """Writes plans out with their levels of detail until it has a round of new shardings, and compiles those."""
         chosen = []
-        while waiting and len(chosen) < ROUND:
-            plan, detail = waiting.pop(0)
-            if (sharding := sharding_of(self._estimator, plan, mesh, detail)) not in self._tried:
+        for plan, detail in wanted:
+            if (sharding := Writer(self._estimator, plan, mesh).sharding(detail)) not in self._tried:
                 self._tried.append(sharding)
                 chosen.append((plan, detail, sharding, self._lower(sharding)))
+                if len(chosen) == ROUND:
+                    break
         names = [join_settings(sharding.mesh) for _, _, sharding, _ in chosen]
         reports = self._priced(replace(self._pricer, compiler="host"), names, [program for *_, program in chosen])
         return [Trial(*tried, report) for tried, report in zip(chosen, reports, strict=True) if report]
@@ -166,6 +164,32 @@ class Solver:
             results = pricer(programs, lambda position: tick(names[position]))
         self.failures |= {name: why for name, why in zip(names, results, strict=True) if isinstance(why, str)}
         return [None if isinstance(result, str) else result for result in results]
+
+
+def _promising(search: Search, plans: Sequence[Plan], trials: Sequence[Trial]) -> Iterator[tuple[Plan, int]]:
+    """Yields the plans that may beat the trials, likeliest first, each with the level of constraints to try.
+
+    A plan is expected to take its estimate times the ratio that the best trial of its style had.
+    """
+    best_s = min((trial.report.step_time_s for trial in trials if trial.report.fits), default=math.inf)
+    ratios: dict[object, float] = {}
+    for trial in trials:
+        style, ratio = search.style(trial.plan), trial.report.step_time_s / max(trial.plan.time_s, 1e-12)
+        ratios[style] = min(ratios.get(style, ratio), ratio)
+    usual = min([USUAL_RATIO, *ratios.values()])
+    seen, tried, options = Counter[object](), {trial.plan for trial in trials}, []
+    for plan in plans:
+        style = search.style(plan)
+        if plan not in tried:
+            expected_s, detail = plan.cost * ratios.get(style, usual), PRODUCTS
+        elif ratios[style] > 1.1 * usual:  # it may only have needed more constraints
+            expected_s, detail = plan.cost * usual * 1.1, OPERANDS
+        else:
+            continue
+        if expected_s < best_s * (1 - TIE / 2):
+            options.append((expected_s * (1 + REPEAT_COST * seen[style, plan.detailed]), plan, detail))
+            seen[style, plan.detailed] += 1
+    yield from (option[1:] for option in sorted(options, key=lambda option: option[0]))
 
 
 def _ranked(trials: Sequence[Trial]) -> list[Trial]:
