@@ -23,7 +23,6 @@ FAMILIES = ("maxtext", "tpu-recipes", "nvblog")
 # MaxText's names for models that the table's columns cannot describe, such as those with sliding windows.
 OWN_MODELS = {
     "gemma3-12b": "gemma3-12b",
-    "gpt3-175b": "gpt3-175b",
     "gpt-oss-120b": "gpt-oss-120b",
     "llama4-scout": "llama4-17b-16e",
     "llama4-maverick": "llama4-17b-128e",
@@ -48,7 +47,7 @@ def priced(run: MeasuredRun, python: Path) -> ScriptRun:
     base = next(python.parents[1].glob("lib/*/site-packages/maxtext/configs/base.yml"))
     os.environ |= {"DECOUPLE_GCLOUD": "TRUE", "XLA_FLAGS": training_flags()}
     keywords = {"cluster": run.setup.cluster, "gpus": run.setup.gpus, "python": python, "timeout": 1800}
-    return meshlens.run(maxtext.PRETRAINING.split()[-1], str(base), *arguments(run), module=True, **keywords)
+    return meshlens.run(maxtext.PRETRAINING[-1], str(base), *arguments(run), module=True, **keywords)
 
 
 def chosen(tables: list[str], every: bool) -> list[MeasuredRun]:
