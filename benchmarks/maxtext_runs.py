@@ -47,7 +47,7 @@ def priced(run: MeasuredRun, python: Path) -> ScriptRun:
     base = next(python.parents[1].glob("lib/*/site-packages/maxtext/configs/base.yml"))
     os.environ |= {"DECOUPLE_GCLOUD": "TRUE", "XLA_FLAGS": training_flags()}
     keywords = {"cluster": run.setup.cluster, "gpus": run.setup.gpus, "python": python, "timeout": 1800}
-    return meshlens.run(maxtext.PRETRAINING[-1], str(base), *arguments(run), module=True, **keywords)
+    return meshlens.run(maxtext.PRETRAINING[2], str(base), *arguments(run), module=True, **keywords)
 
 
 def chosen(tables: list[str], every: bool) -> list[MeasuredRun]:

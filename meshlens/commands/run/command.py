@@ -160,8 +160,9 @@ def machines_of(cluster: Cluster, gpus: int, devices_per_process: int | None = N
         platform, kind, cores = "tpu", TPU_KINDS.get(gpu.name, gpu.name), max(topology.cloud_cores // gpu.devices, 1)
     else:
         in_racks = cluster.words.domain == "rack"
-        # NVLink may join only pairs of a host's cards. The host is then the next level that has a size.
-        node = next((level.gpus for level in cluster.levels[1:] if level.gpus and cluster.words.domain == "pair"), None)
+        node = (
+            cluster.levels[1].gpus if cluster.words.domain == "pair" else None
+        )  # NVLink joins only pairs of its cards
         per_slice = max(size for size in range(1, (node or cluster.usable_domain) + 1) if devices % size == 0)
         per_host = math.gcd(per_slice, CHIPS_PER_HOST) if in_racks else per_slice
         platform, cores = "cuda" if gpu.compute_capability else "rocm", gpu.sms

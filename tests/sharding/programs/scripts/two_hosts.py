@@ -13,7 +13,9 @@ jax.distributed.initialize(sys.argv[1], num_processes=2, process_id=int(sys.argv
 
 
 def show(name, x, value=False):
-    shards = [(shard.index, shard.replica_id, shard.data.shape) for shard in x.addressable_shards]
+    shards = sorted(
+        (shard.device.id, shard.index, shard.replica_id, shard.data.shape) for shard in x.addressable_shards
+    )
     print(">", name, x.shape, x.dtype, x.is_fully_addressable, shards, np.asarray(x).ravel()[:3] if value else "")
 
 
@@ -36,7 +38,7 @@ parts = [
 show("from parts", jax.make_array_from_single_device_arrays(data.shape, rows, parts))
 show("replicated", jax.device_put(data, NamedSharding(mesh, P())), True)
 show("resharded", jax.device_put(local, across))
-print("> shards", [shard.data is None for shard in local.global_shards])
+print("> shards", sorted((shard.device.process_index, shard.data is None) for shard in local.global_shards))
 padded = jax.device_put(data, NamedSharding(mesh, P("x", None)))
 print("> spec", (padded + 1).sharding.spec, padded.T.sharding.spec)
 
