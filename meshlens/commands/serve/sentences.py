@@ -173,7 +173,7 @@ def _evidence(report: ServingReport) -> Iterator[str]:
     gpu, engine = platform.cluster.gpu, platform.engine.name
     own = "To check it on your server, give its times to `meshlens validate --runs=FILE`."
     if platform.is_measured:
-        yield f"The range is that of published {engine} points on chips of this kind. {own}"
+        yield f"The fit has {engine} points on chips of this kind, so the range is the narrower one. {own}"
     elif engine == GENERIC and gpu.architecture != "tpu":
         yield f"The range is for any engine. With --engine, the time and its range are that engine's. {own}"
     else:

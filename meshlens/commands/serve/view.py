@@ -43,7 +43,7 @@ from . import sentences
 from .result import Frontier, Serving, ServingReport
 from .sentences import BOUNDS, chips_text, deployment_name, dollars, layout_of, notes, point_text
 
-ROWS_SHOWN, PAST_LIMITS_SHOWN, SPEEDS_SHOWN = 10, 3, 6  # in running text
+ROWS_SHOWN, PAST_LIMITS_SHOWN, SPEEDS_SHOWN = 11, 3, 6  # in running text
 COLORS = dict(zip(BOUNDS, (*PARTS[:4], VERMILION, GREY), strict=True))
 FIGURES = (
     *("batch", "max_batch", "replicas", "ttft_s", "tpot_s", "decode_step_s", "tokens_per_s_per_user"),
@@ -104,17 +104,21 @@ def _listed(frontier: Frontier) -> list[_Listed]:
 
 
 def _sample(frontier: Frontier) -> list[_Listed]:
-    """The recommended point, a few ties, an even sample of the others, and all that were compiled."""
+    """The recommended point, its first ties, a spread of the others, and all that were compiled."""
     best, *others = _listed(frontier)
+    ties, faster, slow = ([row for row in others if row.verdict == verdict] for verdict in ("tie", "", "too slow"))
+    at_round_speeds = [
+        next((row for row in faster if row.report.tokens_per_s_per_user >= speed), best) for speed in frontier.at_speed
+    ]
+    spare = max(ROWS_SHOWN - len({id(row) for row in at_round_speeds}) - len(ties), 1)
+    kept = [*ties[: sentences.TIES_NAMED], *at_round_speeds, *_evenly(faster, spare), *_evenly(slow, PAST_LIMITS_SHOWN)]
+    shown = set(map(id, kept))
+    return [best, *(row for row in others if id(row) in shown or row.report.source != "formula")]
 
-    def some(verdict: str, most: int) -> list[_Listed]:
-        rows = [row for row in others if row.verdict == verdict]
-        even = {round(place * (len(rows) - 1) / (most - 1)) for place in range(most)}
-        kept = range(most) if verdict == "tie" else even
-        return [row for place, row in enumerate(rows) if place in kept or row.report.source != "formula"]
 
-    ties, slow = some("tie", sentences.TIES_NAMED), some("too slow", PAST_LIMITS_SHOWN)
-    return [best, *ties, *some("", ROWS_SHOWN - len(ties)), *slow]
+def _evenly(rows: Sequence[_Listed], most: int) -> list[_Listed]:
+    """At most so many rows at even steps, ending with the last."""
+    return [rows[(len(rows) * place - 1) // most] for place in range(1, most + 1)] if rows else []
 
 
 def _table(serving: Serving, listed: Sequence[_Listed], full: bool) -> Table:
@@ -264,7 +268,7 @@ def _point(row: _Listed, position: int) -> Point:
         f"{show_seconds(report.ttft_s)} to the first token, then {show_seconds(report.tpot_s)} each\n"
         f"Bound by {BOUNDS[report.bound]}"
     )
-    tag = "" if position else row.verdict
+    tag = "" if position else row.verdict.replace("recommended", "best")  # short, to keep clear of the axis
     return Point(report.tokens_per_s_per_user, report.tokens_per_s_per_gpu, tip, tag, not report.meets_limits, position)
 
 

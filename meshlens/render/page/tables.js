@@ -51,7 +51,7 @@ function drawTable(block, card, explorer) {
   card.append(scroll, overflowCue(scroll, body));
   if (block.linked) linkRows(rows, explorer);
   refresh();
-  if (block.linked && explorer.named) scroll.scrollTop = rows[explorer.chosen].offsetTop - scroll.clientHeight / 2;
+  if (block.linked && explorer.named) scroll.scrollTop = (rows[explorer.chosen]?.offsetTop ?? 0) - scroll.clientHeight / 2;
 }
 
 const columnOf = (block, name) => block.columns.findIndex((column) => column.name === name);

@@ -20,7 +20,7 @@ def render(view: View) -> str:
     """Returns the page's HTML."""
     # Layouts are much alike, so together they pack to a tenth.
     details = gzip.compress(_json(list(view.details)).encode(), compresslevel=5, mtime=0)
-    below_the_top = [each for each in view.blocks if not (isinstance(each, Heading | Answer) or is_empty(each))]
+    below_the_top = [block for block in view.blocks if not (isinstance(block, Heading | Answer) or is_empty(block))]
     blocks = [replace(block, wide=len(row) == 1) for row in in_rows(below_the_top) for block in row]
     parts = {
         "title": html.escape(view.title.encode(errors="replace").decode()),

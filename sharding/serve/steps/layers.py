@@ -1,4 +1,9 @@
-"""The layers as a server runs them: each kind of attention with its KV cache, and the MoE layer."""
+"""Attention with a KV cache, and the MoE layer of a serving step. The projections are the training model's own.
+
+The cache is one stack of arrays for each kind of attention, as [W, T, layers, B, K, slots, width]. Its slots are a
+ring, so a sliding window or a chunk needs no more than its own length. Linear attention's stack is its `Recurrence`,
+with [W, T, layers] in front.
+"""
 
 import copy
 import math
@@ -22,12 +27,6 @@ from ...model.linear_attention import LinearAttention, Recurrence
 from ...model.placement import Placement
 from ...model.quantize import contract
 from .weights import from_cache, fused_operand, to_cache
-
-# The KV cache: one stack of arrays for each kind of attention, and the work on one GPU's part of them.
-#
-# A stack is [W, T, layers, B, K, slots, width]. Its slots are a ring, so a window or a chunk needs no more than its own
-# length. Linear attention's stack is its `Recurrence`, with [W, T, layers] in front.
-
 
 UNWRITTEN = 2**30  # the position of an empty slot: later than any query, so the causal mask hides it
 
@@ -71,9 +70,6 @@ def slot_positions(slots: int, position: Array) -> Array:
     """Returns the position of the token in each slot of a ring, once that at `position` has been written."""
     held = position - (position - jnp.arange(slots)) % slots
     return jnp.where(held < 0, UNWRITTEN, held)
-
-
-# Each kind of attention with its cache. The projections are the training model's own.
 
 
 Arrays = tuple[Array, ...]
@@ -214,11 +210,8 @@ def _best_slots(queries: Array, keys: Array, weights: Array, filled: Array, top:
     return lax.top_k(totals, min(top, len(filled)))[1]
 
 
-# A mixture of experts in serving, where a pass may have fewer tokens than a `tp` group has GPUs.
-
-
 def mix_experts(mixture: Mixture, x: Array, place: Placement) -> Array:
-    """Returns a mixture's output for the normed residual stream."""
+    """Returns an MoE layer's output for the normed residual stream, which may have fewer tokens than `tp` has GPUs."""
     with_shared = jax.named_scope(SHARED_SCOPE)(mixture.with_shared)
     if ranks_per_replica(place.layout) > 1:
         return with_shared(_exchanged(mixture, x, place), x, place)

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import pytest
 
 import meshlens
-from meshlens.render.blocks import Column, Table, View, number
+from meshlens.render.blocks import Column, Note, Notes, Table, View, number
 from meshlens.render.page.writer import render
 from meshlens.render.results import view_of
 from meshlens.roofline.units import show_bytes, show_flops, show_seconds
@@ -84,7 +84,16 @@ def card(page, title):
 
 
 def test_every_page_is_legible_wide_and_narrow(show, page):
-    page = show(page)
+    check_legible(show(page))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", [{}, {"cluster": ["h100", "gb200"]}, {"model": "llama3-405b", "gpus": 2}], ids=str)
+def test_serving_pages_are_legible_wide_and_narrow(show, job):
+    check_legible(show(meshlens.serve(**job)))
+
+
+def check_legible(page):
     assert page.locator(".chart svg").count() >= 2
     for width in (1300, 390):
         page.set_viewport_size({"width": width, "height": 800})
@@ -357,9 +366,11 @@ def test_a_series_opens_on_its_best_point(show, ran):
     assert show(html).inner_text("#detail > h2").startswith(f"cluster={best['cluster']}, gpus={best['gpus']}:")
 
 
-def test_a_layout_is_drawn_with_its_findings(show):
-    result = meshlens.explain(model="llama3-70b", layout="tp=32", compile=0)
-    assert result.report.findings[0].message in card(show(result), "Findings").inner_text()
+def test_a_finding_is_drawn_with_its_source_line(show):
+    findings = Notes(title="Findings", notes=[Note("replicated", "A table is whole on every GPU.", "model.py:7")])
+    page = show(render(View(command="test", title="A step", subtitle="", answer=["It fits."], blocks=[findings])))
+    assert "A table is whole on every GPU." in card(page, "Findings").inner_text()
+    assert card(page, "Findings").locator("code").inner_text() == "model.py:7"
 
 
 def test_a_plan_shows_its_layout_without_a_choice(show, made):
