@@ -1,6 +1,6 @@
 """`meshlens serve`. Importing a view registers it for its result."""
 
-from . import measured_view, view
+from . import measured, view
 from .command import serve
 
-__all__ = ["measured_view", "serve", "view"]
+__all__ = ["measured", "serve", "view"]

@@ -106,7 +106,9 @@ class _Points:
         ladder = deployment.state(layouts, np.minimum(stride * rungs, largest))
         distinct = np.diff(ladder.batch, prepend=0) > 0
         self._grids = [(ladder, distinct), *self._at_limits(ladder, np.array(max_tpots_s))]
-        self._places = [(grid, place) for grid, (_, kept) in enumerate(self._grids) for place in np.flatnonzero(kept)]
+        self._places = [
+            (grid, place) for grid, (_, kept) in enumerate(self._grids) for place in np.flatnonzero(kept).tolist()
+        ]
         self.ttft_s, self.tpot_s = self.column(attrgetter("ttft_s")), self.column(attrgetter("tpot_s"))
         self.throughput = self.column(attrgetter("tokens_per_s_per_gpu"))
         self.fits = self.column(lambda state: state.batch <= state.max_batch)

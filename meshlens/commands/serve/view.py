@@ -24,6 +24,7 @@ from meshlens.render.blocks import (
     Stat,
     Table,
     Text,
+    Tone,
     View,
     linear_axis,
     number,
@@ -151,13 +152,14 @@ def _table(serving: Serving, listed: Sequence[_Listed], full: bool) -> Table:
     }
     if any(report.source != "formula" for report in reports):
         cells[Column("Source")] = lambda report: SOURCES[report.source]
+    tones: dict[int, Tone] = {0: "good"}
+    tones |= {at: "bad" for at, report in enumerate(reports) if not (report.fits and report.meets_limits)}
     return Table(
         title="Points" if full else "",
         caption="TTFT is the time to first token, and TPOT the time per output token. Choose a row for its command.",
         columns=[*cells, Column("Verdict", "", extra=compared)],
         rows=[[*(cell(row.report) for cell in cells.values()), row.verdict] for row in listed],
-        tones={at: "bad" for at, report in enumerate(reports) if not (report.fits and report.meets_limits)}
-        | ({0: "good"} if serving.frontiers[0].status == "ok" else {}),
+        tones=tones,
         facts=[_layout(report.layout) | _setting(report) | {"speed": whole(1 / report.tpot_s)} for report in reports],
         search_hint="Filter, as in: tokens/s/user>=30 pp=1",
         facets=["On", "Bound by", "Verdict"] if compared else ["Bound by", "Verdict"],
