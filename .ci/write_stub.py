@@ -7,7 +7,6 @@ spells them out. With `--check`, it only tells whether the stub is current.
 import inspect
 import subprocess
 import sys
-import typing
 from pathlib import Path
 
 import meshlens
@@ -44,7 +43,7 @@ def keyword_type(name: str, option: Option, options: type[Options]) -> str:
     return f"{one} | Sequence[{one}] | None" if option.repeats or name in options.LISTS else f"{one} | None"
 
 
-def signature(name: str, call: Call, results: list[type]) -> str:
+def signature(name: str, call: Call, returned: str) -> str:
     """Returns the stub of one call."""
     positional, keywords, rest = [], [], "*"
     for key, option in call.options.declarations().items():
@@ -58,8 +57,6 @@ def signature(name: str, call: Call, results: list[type]) -> str:
     if name == "shard":  # it also takes a function in place of a script
         positional = ["script: Any = ..."]
         keywords += ["compiler_options: dict[str, Any] | None = ...", "timeout_s: float | None = ..."]
-    # A union would make every attribute of the usual result an error.
-    returned = results[0].__name__ + (" | Any" if results[1:] else "")
     summary = (inspect.getdoc(call.solve) or "").split("\n\n")[0]
     return f'def {name}({", ".join([*positional, rest, *keywords])}) -> {returned}:\n    """{summary}"""\n'
 
@@ -72,10 +69,11 @@ def stub() -> str:
         if not isinstance(value, Call):
             imports.append(f"from {value.__module__} import {name} as {name}")
             continue
-        returned = typing.get_type_hints(value.solve)["return"]
-        results = list(typing.get_args(returned) or [returned])
-        imports.append(f"from {results[0].__module__} import {results[0].__name__}")
-        calls.append(signature(name, value, results))
+        usual, *others = inspect.formatannotation(value.solve.__annotations__["return"]).strip("'").split(" | ")
+        result = value.solve.__globals__[usual.rpartition(".")[2]]
+        imports.append(f"from {result.__module__} import {result.__name__}")
+        # A union would make every attribute of the usual result an error.
+        calls.append(signature(name, value, f"{result.__name__} | Any" if others else result.__name__))
     text = "\n".join([HEADER, *dict.fromkeys(imports), ALIASES, *calls])
     for tool in (["check", "--select=I", "--fix"], ["format"]):
         ruff = [sys.executable, "-m", "ruff", *tool, "-q", f"--stdin-filename={STUB}"]

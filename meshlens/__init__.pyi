@@ -5,14 +5,15 @@ from typing import Any, TypeAlias
 
 from meshlens.commands.analyze import analyze as analyze
 from meshlens.commands.analyze import analyze_file as analyze_file
-from meshlens.commands.analyze import sweep_program as sweep_program
 from meshlens.commands.book.result import BookResult
 from meshlens.commands.calibrate.cluster import Calibration
 from meshlens.commands.diff import Diff
 from meshlens.commands.explain.result import Explanation
 from meshlens.commands.plan.result import Forecast
+from meshlens.commands.programs import sweep_program as sweep_program
 from meshlens.commands.run.result import ScriptRun
 from meshlens.commands.serve.result import Serving
+from meshlens.commands.shard.result import FoundSharding
 from meshlens.commands.sweep.ranking import Sweep
 from meshlens.roofline.errors import InputError as InputError
 from meshlens.roofline.hardware.cluster import Cluster as Cluster
@@ -123,8 +124,8 @@ def explain(
     html: _Text | None = ...,
     plot: _Text | None = ...,
     trace: _Text | None = ...,
-) -> Explanation:
-    """Shows every collective, the costliest kernels and the findings of one layout, or of your own HLO dump."""
+) -> Explanation | Any:
+    """Shows every collective, the costliest kernels and the findings of one layout, an HLO dump or a profile."""
 
 def run(
     script: _Text | None = ...,
@@ -159,6 +160,43 @@ def run(
     trace: _Text | None = ...,
 ) -> ScriptRun:
     """Runs a training script unchanged, as though `jax.devices()` were a cluster, and prices the programs it compiles."""
+
+def shard(
+    script: Any = ...,
+    *args: Any,
+    module: bool = ...,
+    step: _Text | None = ...,
+    strict: bool = ...,
+    cluster: _Text | Cluster | None = ...,
+    topology: _Text | None = ...,
+    slices: _Number | None = ...,
+    gpus_per_domain: _Number | None = ...,
+    stack: _Text | None = ...,
+    memory_margin: _Number | None = ...,
+    ideal: bool = ...,
+    gpus: _Number | None = ...,
+    chips: _Number | None = ...,
+    devices_per_process: _Number | None = ...,
+    mesh: Any = ...,
+    pin: _Text | Mapping[str, Any] | Sequence[_Text | Mapping[str, Any]] | None = ...,
+    python: _Text | None = ...,
+    timeout: _Number | None = ...,
+    network: bool = ...,
+    write_limit: _Number | None = ...,
+    unconfined: bool = ...,
+    kernel_cost: _Text | Mapping[str, Any] | Sequence[_Text | Mapping[str, Any]] | None = ...,
+    kernel_costs: _Text | Mapping[str, Any] | Sequence[_Text | Mapping[str, Any]] | None = ...,
+    loop_count: _Text | Mapping[str, Any] | Sequence[_Text | Mapping[str, Any]] | None = ...,
+    loop_counts: _Text | Mapping[str, Any] | Sequence[_Text | Mapping[str, Any]] | None = ...,
+    compiler: _Text | None = ...,
+    no_cache: bool = ...,
+    html: _Text | None = ...,
+    plot: _Text | None = ...,
+    trace: _Text | None = ...,
+    compiler_options: dict[str, Any] | None = ...,
+    timeout_s: float | None = ...,
+) -> FoundSharding:
+    """Finds the mesh and the shardings with which a step is fastest and fits. Nothing is allocated, and nothing runs."""
 
 def plan(
     *,
