@@ -20,6 +20,7 @@ from meshlens.render.blocks import (
     remarks,
     styles,
 )
+from meshlens.render.progress import tell
 from meshlens.render.results import describe
 from meshlens.render.words import counted, percent, signed_percent
 from meshlens.roofline.errors import InputError
@@ -40,7 +41,7 @@ from .sentences import chips_text, layout_of
 NEEDED = ("model", "gpu", "gpus", "prompt_len", "batch")
 MEASURED = ("tpot_s", "ttft_s")
 DECODE_ONLY, PREFILL_INCLUDED, STATIC = "decode only", "prefill included", "static"  # what a row's notes may say
-SPELLINGS = {"mxfp4": "fp4", "nvfp4": "fp4", "tensorrt-llm": "trtllm", "trt-llm": "trtllm"}
+SPELLINGS = {"mxfp4": "fp4", "nvfp4": "fp4"}
 FEW = 30  # points that running text lists one by one
 MS = 1e-3
 
@@ -122,13 +123,13 @@ def _measurement(row: Row) -> Measurement:
         raise InputError(f"It has no output_len, so its prefills cannot be counted. Add it, or note {DECODE_ONLY!r}.")
     written = {key: cells[key].lower() for key in ("weight_dtype", "cache_dtype", "dense_dtype") if key in cells}
     formats = {key: SPELLINGS.get(name, name) for key, name in written.items()}
-    engine = cells.get("engine", GENERIC).lower()
-    engine = SPELLINGS.get(engine, engine)
+    named = cells.get("engine", "").lower().replace("tensorrt", "trt").replace("-", "")
+    engine = next((name for name in ENGINES if named.startswith(name)), GENERIC)  # as in "vLLM 0.9"
     output_len = row.count("output_len") if "output_len" in cells else 1
     gpus = row.count("gpus")
     deployment = Deployment(
         service=Service(load_model(cells["model"]), row.count("prompt_len"), output_len, **formats),
-        platform=Platform(load_cluster(cells["gpu"]), engine=load_engine(engine if engine in ENGINES else GENERIC)),
+        platform=Platform(load_cluster(cells["gpu"]), engine=load_engine(engine)),
         gpus=gpus,
         layouts=(_settings(row, gpus),),
         batch=row.count("batch"),
@@ -235,6 +236,8 @@ def coverage(points: list[Scored]) -> float | None:
 def validate_serving(path: str | Path) -> ServingValidation:
     """Predicts each row of a table of serving points, with the constants that ship."""
     measurements, skipped = read_measurements(path)
+    if skipped:  # a CSV on stdout has no place to say so
+        tell(f"Left out {counted(len(skipped), 'row')}. {skipped[0]}")
     return ServingValidation(list(map(_scored, measurements)), skipped)
 
 
@@ -250,6 +253,7 @@ def rows(validation: ServingValidation) -> list[Json]:
         {
             "id": point.measurement.id,
             "family": point.measurement.family,
+            "engine": point.report.deployment.platform.engine.name,
             "layout": layout_of(point.report),
             "predicted_tpot_s": point.tpot_s,
             "tpot_low_s": point.range_s[0],

@@ -62,7 +62,7 @@ def test_a_static_batch_prefills_in_full_chunks_and_decodes_undisturbed(tmp_path
 
 
 def test_a_rows_engine_sets_its_time_and_its_range(tmp_path):
-    names = ("SGLang", "TensorRT-LLM", "our own")
+    names = ("SGLang 0.5", "TensorRT-LLM", "our own")
     rows = [f"{name},own,h100,8,llama3-8b,bf16,8,1,512,64,1,,0.003,,{name}" for name in names]
     result = validate_serving(table(tmp_path, *rows, header=f"{HEADER},engine"))
     for point, engine in zip(result.points, ("sglang", "trtllm", "generic"), strict=True):
