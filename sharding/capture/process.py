@@ -31,10 +31,10 @@ from ..compiler.cache import Cache
 from ..compiler.program import first_line
 from ..compiler.workers import DRIVER_NOTICE
 from .confinement.offline import environment
-from .confinement.supervisor import Exit, Rules
+from .confinement.supervisor import Exit, Rules, remove_scratch
 from .imports import Settings
 from .records import Capture, Ending, Request
-from .script_main import PROTOCOL, Job
+from .script_main import LAST_WORDS, PROTOCOL, Job
 
 GRACE_S = 30  # past its time limit, for a process that does not stop by itself
 OLDEST_JAX = (0, 10)
@@ -78,6 +78,8 @@ class Launch:
     network: bool = False
     confined: bool = True
     write_limit_bytes: int = 10**9
+    environment: tuple[tuple[str, str], ...] = ()  # variables that it gets over our own
+    quiet: bool = False  # what it prints is not shown
 
 
 class Launcher:
@@ -94,6 +96,7 @@ class Launcher:
         self._lock, self._closed = threading.Lock(), False
         self._servers: list[_Server] = []  # new runs go to the last
         self._runs: weakref.WeakSet[_Run] = weakref.WeakSet()
+        self._scratches: list[str] = []
         self._kept: _Run | None = None
 
     def __enter__(self) -> "Launcher":
@@ -108,6 +111,8 @@ class Launcher:
             self._kept.close()
         for server in self._servers:
             server.close()
+        for scratch in self._scratches:  # of a supervisor that was killed
+            remove_scratch(scratch)
 
     def capture(
         self, request: Request, label: str = "", answer: Callable[[Any], Any] | None = None, keep: bool = False
@@ -169,8 +174,9 @@ class Launcher:
                 if server:
                     server.retire()
                 self._servers.append(server := _Server(launch, imports, settings or {}))
-            self._runs.add(run := _Run(server, label, launch.timeout_s + GRACE_S))
-        run.send(Job(request, _rules(launch, request), launch.timeout_s, server.must_translate))
+            self._runs.add(run := _Run(server, None if launch.quiet else label, launch.timeout_s + GRACE_S))
+        self._scratches.append((rules := _rules(launch, request)).scratch)
+        run.send(Job(request, rules, launch.timeout_s, server.must_translate))
         return run
 
     def _captured(self, message: tuple[Any, ...], ended: Exit, printed: str) -> Capture:
@@ -210,7 +216,7 @@ class Launcher:
 class _Run:
     """Our ends of the three connections to one run: messages, what it prints, and its supervisor's lifeline."""
 
-    def __init__(self, server: "_Server", label: str, patience_s: float) -> None:
+    def __init__(self, server: "_Server", label: str | None, patience_s: float) -> None:
         (self._channel, channel), (self._lifeline, lifeline) = socket.socketpair(), socket.socketpair()
         printed, printing = os.pipe()
         with channel, lifeline:
@@ -254,14 +260,17 @@ class _Run:
         self._relay.join(1)  # on macOS a daemon that the script started may hold the pipe for ever
         return ended
 
-    def _relay_lines(self, descriptor: int, label: str) -> None:
+    def _relay_lines(self, descriptor: int, label: str | None) -> None:
         with open(descriptor, errors="replace", newline="") as lines:
             for line in lines:
-                if not DRIVER_NOTICE.search(line):
-                    self.last_lines.append(line)
+                line, ended, _ = line.partition(LAST_WORDS)
+                self.last_lines.append(line)
+                if line and label is not None and not DRIVER_NOTICE.search(line):
                     with contextlib.suppress(OSError, ValueError):  # our stderr is closed
                         sys.stderr.write(label + line + ("" if line[-1] in "\r\n" else "\n"))
                         sys.stderr.flush()
+                if ended:
+                    label = None
 
 
 class _Server:
@@ -271,7 +280,8 @@ class _Server:
         self.imports, self.settings = imports, settings
         self._control, theirs = socket.socketpair()
         package = str(sys.modules["meshlens"].__file__)
-        variables = os.environ | {"JAX_PLATFORMS": "cpu"} | environment(launch.network or not launch.confined)
+        variables = os.environ | dict(launch.environment) | {"JAX_PLATFORMS": "cpu"}
+        variables |= environment(launch.network or not launch.confined)
         problem = f"--python={launch.python} cannot run the script."
         with theirs, tempfile.TemporaryFile() as log:
             try:
@@ -342,7 +352,7 @@ def _rules(launch: Launch, request: Request) -> Rules:
         confined=launch.confined,
         network=launch.network,
         limit_bytes=launch.write_limit_bytes,
-        temporary_folder=temporary,
+        scratch=os.path.join(os.path.realpath(temporary), f"meshlens-{os.urandom(6).hex()}"),
         expected=(*usual, *named[:MAX_EXPECTED_PATHS]),
     )
 

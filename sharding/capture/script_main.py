@@ -21,11 +21,12 @@ from typing import Any, NoReturn
 
 from ..compiler.program import Program, first_line
 from . import imports
-from .confinement import offline, saves
-from .confinement.supervisor import Rules, supervise
+from .confinement import linux, offline, saves
+from .confinement.supervisor import Rules, kill_descendants, supervise
 from .records import Request
 
 PROTOCOL = 5  # of pickle: the two sides may be different versions of Python
+LAST_WORDS = "\0The script has ended.\n"  # what follows is only its workers' complaint that it has
 _OURS = (str(Path(__file__).parents[1]) + os.sep, "<frozen runpy>", "<string>")
 
 
@@ -52,16 +53,19 @@ def serve(shared_imports: list[str]) -> NoReturn:
         imports.import_ahead(shared_imports, settings, ours=f"{__package__}.simulation")
         gc.freeze()  # or each fork's first collection would copy every page
         gc.enable()
+    linux.adopt_orphans()
+    supervisors = []
     with contextlib.suppress(ConnectionError):
         while descriptors := socket.recv_fds(control, 1, 3)[1]:
-            if not os.fork():
+            if not (supervisor := os.fork()):
                 control.close()
                 _supervise(*descriptors)
+            supervisors.append(supervisor)
             for descriptor in descriptors:
                 os.close(descriptor)
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            os.wait()
+    for supervisor in supervisors:
+        os.waitpid(supervisor, 0)
+    kill_descendants()  # of a supervisor that was killed
     os._exit(0)
 
 
@@ -92,6 +96,7 @@ class _ScriptProcess:
 
         self._job, self._channel, self._incoming = job, channel, incoming
         self._pid, self._speaking = os.getpid(), threading.RLock()
+        self._output = os.dup(1)  # the script may redirect its own
         self._captured = threading.Event()
         self._helper = threading.Thread(target=self._answer_calls, daemon=True)  # outside the script's mesh and traces
         self._deadline = time.monotonic() + job.timeout_s
@@ -152,6 +157,7 @@ class _ScriptProcess:
             self._speaking.acquire()
             with contextlib.suppress(Exception):
                 sys.stdout.flush()
+            os.write(self._output, LAST_WORDS.encode())
             self._send("capture", self._recorder.capture(kind, **details), imports.new_bytecode.copy())
             self._captured.set()
             self._helper.join()

@@ -7,6 +7,7 @@ import glob
 import os
 import signal
 import struct
+import sys
 from typing import Any
 
 # Programs look up user names and host names through these Unix sockets, so they stay reachable.
@@ -48,12 +49,14 @@ def drop_privileges() -> None:
 
 def die_with_parent() -> None:
     """Has the kernel kill this process when its parent ends."""
-    call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if sys.platform == "linux":
+        call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def adopt_orphans() -> None:
     """Makes this process the parent of any descendant whose own parent ends, so that no daemon slips away."""
-    call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if sys.platform == "linux":
+        call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def descendants() -> list[int]:

@@ -43,6 +43,7 @@ class _Place(NamedTuple):
     entry: str  # its real parent folder and its name
     content: str  # the same, unless the entry is redirected
     redirected: bool  # at any step of the way
+    above: list[str]  # the real folders on the way
 
 
 def _link_for(entry: str) -> str:
@@ -79,9 +80,9 @@ def _find(path: Any, dir_fd: int | None = None, follow: bool = True) -> _Place:
     names, trail, links, redirected = path.rstrip("/").split("/")[::-1], [("/", "/")], 0, False
     while names:
         name = names.pop()
-        if name == ".." and len(trail) > 1:
-            trail.pop()
-        elif name not in ("", ".", ".."):
+        if name == ".." and _exists(trail[-1][1] + "/"):
+            trail = trail[:-1] or trail
+        elif name not in ("", "."):
             entry = os.path.join(trail[-1][1], name)
             content = _target(_link_for(entry)) or entry
             redirected |= content != entry
@@ -92,7 +93,7 @@ def _find(path: Any, dir_fd: int | None = None, follow: bool = True) -> _Place:
             links += 1
             names += target.rstrip("/").split("/")[::-1]
             trail = trail[:1] if os.path.isabs(target) else trail
-    return _Place(*trail[-1], redirected)
+    return _Place(*trail[-1], redirected, [content for _, content in trail[:-1]])
 
 
 def current(path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
@@ -141,6 +142,10 @@ def _is_large(path: Any, dir_fd: int | None = None) -> bool:
 def _is_own(place: _Place) -> bool:
     """Whether the script's processes can change this file where it is, with no copy."""
     return place.content.startswith(_scratch + "/")
+
+
+def _check_parent(place: _Place) -> None:
+    _os.stat(os.path.dirname(place.entry) + "/")  # raises unless it is a folder
 
 
 def _error(code: int, path: Any) -> OSError:
@@ -207,7 +212,7 @@ def _create(make: Callable[[Any], None], path: Any, dir_fd: int | None) -> None:
     place = _find(path, dir_fd, follow=False)
     if _exists(place.content):
         raise _error(errno.EEXIST, path)
-    _os.stat(os.path.dirname(place.entry))
+    _check_parent(place)
     make(_redirect(place.entry))
 
 
@@ -257,12 +262,16 @@ def _rename(real: Any, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst
             if error.errno == errno.EXDEV and _move_by_copying(old.content, new.content):
                 return None
     is_folder = stat.S_ISDIR(_os.lstat(old.content).st_mode)
-    _os.stat(os.path.dirname(new.entry))
+    _check_parent(new)
     if old.entry == new.entry:
         return None
+    if old.content in new.above:
+        raise _error(errno.EINVAL, dst)
     if _exists(new.content) and stat.S_ISDIR(_os.lstat(new.content).st_mode):
         if not is_folder or _names(new.content):
             raise _error(errno.ENOTEMPTY if is_folder else errno.EISDIR, dst)
+    elif is_folder and _exists(new.content):
+        raise _error(errno.ENOTDIR, dst)
     elif _is_own(new):
         with contextlib.suppress(OSError):
             _os.unlink(new.content)

@@ -39,7 +39,7 @@ class Rules:
     confined: bool
     network: bool
     limit_bytes: int  # of all that they write
-    temporary_folder: str
+    scratch: str  # a path for a new folder in the real temporary folder, if one is needed
     expected: tuple[str, ...] = ()  # paths that they are likely to write under
 
 
@@ -55,8 +55,7 @@ class Exit:
 
 def supervise(rules: Rules, lifeline: socket.socket, script: Callable[[], NoReturn]) -> Exit:
     """Calls `script` in a confined process, until that ends or the other end of `lifeline` is closed."""
-    if sys.platform == "linux":
-        linux.adopt_orphans()
+    linux.adopt_orphans()
     ways = {"linux": ["namespaces", "Landlock"], "darwin": ["sandbox"]}.get(sys.platform, [])
     reasons = []
     for way in ways if rules.confined else [""]:
@@ -73,18 +72,18 @@ class _Attempt:
     def __init__(self, way: str, rules: Rules, lifeline: socket.socket) -> None:
         self._way, self._rules, self._lifeline = way, rules, lifeline
         self._on_disk = way in ("Landlock", "sandbox")
-        self._scratch = os.path.join(os.path.realpath(rules.temporary_folder), f"meshlens-{os.urandom(4).hex()}")
+        self._scratch = rules.scratch
 
     def run(self, script: Callable[[], NoReturn]) -> Exit:
         with contextlib.ExitStack() as cleanup:
             if self._on_disk:
                 os.mkdir(self._scratch, 0o700)
-                cleanup.callback(_remove, self._scratch)
+                cleanup.callback(remove_scratch, self._scratch)
             ours, theirs = socket.socketpair()
             if not (child := os.fork()):
                 ours.close()
                 self._start(theirs, script)
-            cleanup.callback(_kill_all, child)
+            cleanup.callback(_kill_group, child)
             theirs.close()
             message, listeners, *_ = socket.recv_fds(ours, 4096, 1)
             if message != _READY:
@@ -107,8 +106,8 @@ class _Attempt:
     def _confine(self) -> list[int]:
         """Confines this process. Returns the descriptors on which the kernel will ask the supervisor."""
         rules, scratch, listeners = self._rules, self._scratch, []
-        if sys.platform == "linux":
-            linux.die_with_parent()
+        temporary = os.path.dirname(scratch)
+        linux.die_with_parent()
         if self._way == "namespaces":
             namespaces.enter(rules.expected, rules.network, rules.limit_bytes)
             scratch = namespaces.SCRATCH
@@ -118,8 +117,8 @@ class _Attempt:
             _enter_macos_sandbox(scratch, rules.network)
         else:
             return []
-        if not _can_write_in(rules.temporary_folder):
-            _use_private_temporary_folder(f"{scratch}/tmp", rules.temporary_folder)
+        if not _can_write_in(temporary):
+            _use_private_temporary_folder(f"{scratch}/tmp", temporary)
         elif self._on_disk:
             os._exit(1)  # the kernel has accepted the rules and does not enforce them
         redirect.begin(scratch, shared_memory=self._way == "Landlock")
@@ -193,10 +192,14 @@ def _bytes_in(folder: str) -> int:
     return total
 
 
-def _kill_all(child: int) -> None:
-    """Kills every descendant, and returns once they are gone."""
+def _kill_group(child: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(child, signal.SIGKILL)  # on macOS, this is all that finds those whose parent has ended
+    kill_descendants()
+
+
+def kill_descendants() -> None:
+    """Kills this process's children, theirs and so on, and returns once they are gone."""
     with contextlib.suppress(ChildProcessError):
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
@@ -207,7 +210,8 @@ def _kill_all(child: int) -> None:
             os.wait()
 
 
-def _remove(scratch: str) -> None:
+def remove_scratch(scratch: str) -> None:
+    """Deletes a scratch folder, if it is there."""
     for parent, folders, _ in os.walk(scratch):  # the script may have made some read-only
         for path in (os.path.join(parent, name) for name in folders):
             if not os.path.islink(path):
