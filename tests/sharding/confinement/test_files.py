@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -45,7 +46,8 @@ def tree(*_):
     return sorted((folder, sorted(folders), sorted(files)) for folder, folders, files in os.walk("."))
 ACTIONS = {
     "write": lambda a, b: pathlib.Path(a).write_text(b), "append": append, "update": update,
-    "lock": lambda a, _: os.close(os.open(a, os.O_CREAT | os.O_EXCL, 0o644)), "truncate": lambda a, _: os.truncate(a, 2),
+    "lock": lambda a, _: os.close(os.open(a, os.O_CREAT | os.O_EXCL, 0o644)),
+    "truncate": lambda a, _: os.truncate(a, 2),
     "mkdir": lambda a, _: os.mkdir(a), "makedirs": lambda a, _: os.makedirs(a, exist_ok=True),
     "remove": lambda a, _: os.remove(a), "rmdir": lambda a, _: os.rmdir(a), "rmtree": lambda a, _: shutil.rmtree(a),
     "replace": os.replace, "copy": shutil.copy2, "symlink": os.symlink,
@@ -64,7 +66,7 @@ print(json.dumps(results))
 
 @on()
 def test_random_file_calls_give_what_they_give_in_a_real_run(sandbox, tmp_path):
-    draw = random.Random(int(os.environ.get("SEED", 0)))
+    draw = random.Random(0)
     paths = [
         "a",
         "b",
@@ -81,10 +83,7 @@ def test_random_file_calls_give_what_they_give_in_a_real_run(sandbox, tmp_path):
         "e/new",
         "d/../a",
     ]
-    actions = (
-        "write append update lock truncate mkdir makedirs remove rmdir rmtree replace replace copy symlink".split()
-    )
-    actions += ["read", "size", "glob", "islink"]
+    actions = re.findall(r'"(\w+)": ', OPERATIONS)
     checks = [["tree", "", ""], *(["read", path, ""] for path in paths)]
     sequences = [[[draw.choice(actions), *draw.sample(paths, 2)] for _ in range(12)] + checks for _ in range(40)]
     sandbox.write({"sequences.json": json.dumps(sequences)})

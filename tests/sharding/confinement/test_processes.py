@@ -58,7 +58,8 @@ def test_only_the_scripts_own_servers_and_processes_can_be_reached(sandbox, trac
             for address in (("127.0.0.1", port), os.environ["HOME"] + "/daemon", "\\0" + sys.argv[4]):
                 family = socket.AF_INET if isinstance(address, tuple) else socket.AF_UNIX
                 assert socket.socket(family).connect_ex(address), address
-            with contextlib.suppress(OSError): socket.socket(type=socket.SOCK_DGRAM).sendto(b"1", ("127.0.0.1", udp_port))
+            with contextlib.suppress(OSError):
+                socket.socket(type=socket.SOCK_DGRAM).sendto(b"1", ("127.0.0.1", udp_port))
             assert urllib.request.urlopen(f"http://127.0.0.1:{port}/log", b"loss=1").status == 200
             with contextlib.suppress(ProcessLookupError): os.kill(pid, signal.SIGKILL)
 
