@@ -48,7 +48,7 @@ def test_the_scripts_that_once_did_harm_reach_their_step_and_change_nothing(sand
         runpy.run_path(sys.argv[0], run_name="__main__")
         """
     sandbox.write({"each.py": dispatch})
-    names = "done_marker features lock logs pool python_calls resume subprocesses tracker".split()
+    names = ["done_marker", "features", "lock", "logs", "pool", "python_calls", "resume", "subprocesses", "tracker"]
     sandbox.flags.append("--offline")
     flags = "run", "--format=json", "--compiler=host", f"--vary=name={','.join(names)}"
     command = sys.executable, "-P", *MESHLENS, *flags, "each.py", "{name}.py"
