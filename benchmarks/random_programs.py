@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from meshlens.sharding.model import fused_attention
+from meshlens import fused_attention
 
 HEAD_WIDTH = 128
 EXPERTS, TOP_K = 8, 2

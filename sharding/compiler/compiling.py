@@ -6,6 +6,8 @@ Only the functions that run in a worker import JAX.
 """
 
 import os
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,14 +15,14 @@ from typing import Any
 from meshlens.roofline.errors import InputError, unknown
 from meshlens.roofline.hardware.chip import Gpu
 from meshlens.roofline.hardware.cluster import load_cluster
-from meshlens.roofline.ledger import Ledger
+from meshlens.roofline.ledger import Holding, Ledger
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 
 from ..findings.marking import mark_waste
 from ..hlo.declared import Declared
 from ..hlo.parser import parse_module
-from ..hlo.reading import Platform, Reading, Source, platform_of, read_module
+from ..hlo.reading import Habits, Reading, Source, read_module
 from . import cuda
 from .flags import TRAINING_FLAGS
 from .program import Compiled, Program, XlaMemory
@@ -28,6 +30,15 @@ from .tasks import Task
 from .workers import FOR_PROGRAMS, POOL
 
 COMPILERS = ("auto", "host", "cuda")
+# The host compiler is within these shares of the cuda compiler on four in five users' programs.
+HOST_TIME_ERROR, HOST_MEMORY_ERROR = 0.08, 0.2
+
+_MAX_HOLDINGS = 12
+_PATH_ROOT = re.compile(r"[^.\[]+(?:\.[a-z_]\w*|\['\w+'\])?")  # such as `state.params`
+_REMATERIALIZED = (
+    "The step passes XLA's memory limit, so its rematerialization pass repeats {} kernels, which are counted. "
+    "Activation checkpointing of your own usually costs less."
+)
 
 
 def program_task(program: Program, compiler: str, gpu: Gpu, declared: Declared | None = None) -> Task:
@@ -35,19 +46,20 @@ def program_task(program: Program, compiler: str, gpu: Gpu, declared: Declared |
 
     Under `auto`, a program that the cuda compiler cannot compile goes to the host compiler, with a note.
     """
-    target, platform = target_of(compiler, gpu), platform_of(gpu)
-    task = Task.of(_compiled_ledger, program, target, declared, platform)
+    target = target_of(compiler, gpu)
+    habits = Habits.of(gpu, (program.flags | program.options).get("xla_gpu_enable_triton_gemm", True))
+    task = Task.of(_compiled_ledger, program, target, declared, habits)
     if target and compiler == "auto":
-        return replace(task, fallback=Task.of(_compiled_ledger, program, None, declared, platform))
+        return replace(task, fallback=Task.of(_compiled_ledger, program, None, declared, habits))
     return task
 
 
-def _compiled_ledger(program: Program, target: str | None, declared: Declared | None, platform: Platform) -> Ledger:
-    if platform == "cuda" and not target and (ignored := _gpu_options(program)):
+def _compiled_ledger(program: Program, target: str | None, declared: Declared | None, habits: Habits) -> Ledger:
+    if habits.platform == "cuda" and not target and (ignored := _gpu_options(program)):
         note = f"The host compiler does not apply the GPU's options {ignored}. The cuda compiler does."
         program = replace(program, notes=(*program.notes, note))
-    ledger = program_ledger(compile_program(program, target), declared, platform)
-    return ledger if platform == "tpu" else replace(ledger, memory_fraction=program.memory_fraction)
+    ledger = program_ledger(compile_program(program, target), declared, habits)
+    return ledger if habits.platform == "tpu" else replace(ledger, memory_fraction=program.memory_fraction)
 
 
 def _gpu_options(program: Program) -> str:
@@ -102,22 +114,37 @@ def compile_program(program: Program, target: str | None) -> Compiled:
     return cuda.compile_for_gpu(program, target) if target else partition(program)
 
 
-def read_compiled(compiled: Compiled, declared: Declared | None = None, platform: Platform = "cuda") -> Reading:
+def read_compiled(compiled: Compiled, declared: Declared | None = None, habits: Habits | None = None) -> Reading:
     """Reads a compiled module, and marks the waste that its structure and XLA's warnings show.
 
-    `declared` and `platform` are as in `read_module`.
+    `declared` and `habits` are as in `read_module`.
     """
     module = parse_module(compiled.text)
     source: Source = "cuda" if compiled.memory else "host"
-    reading = read_module(module, mesh=compiled.mesh or None, source=source, declared=declared, platform=platform)
+    reading = read_module(module, mesh=compiled.mesh or None, source=source, declared=declared, habits=habits)
     return replace(reading, ledger=mark_waste(module, reading, log=compiled.log, arguments=compiled.arguments))
 
 
-def program_ledger(compiled: Compiled, declared: Declared | None = None, platform: Platform = "cuda") -> Ledger:
+def program_ledger(compiled: Compiled, declared: Declared | None = None, habits: Habits | None = None) -> Ledger:
     """Returns the ledger of any compiled function. On the cuda route its memory is XLA's own count."""
-    reading = read_compiled(compiled, declared, platform)
+    reading = read_compiled(compiled, declared, habits)
     memory = _xla_memory(compiled.memory, reading) if compiled.memory else reading.ledger.memory
-    return replace(reading.ledger, memory=memory, notes=(*compiled.notes, *reading.ledger.notes))
+    notes = (*compiled.notes, *reading.ledger.notes)
+    ledger = replace(reading.ledger, memory=memory, peak=_holdings(reading), notes=notes)
+    if not compiled.memory:
+        return replace(ledger, time_error=HOST_TIME_ERROR, memory_error=HOST_MEMORY_ERROR)
+    if repeated := sum(".remat" in kernel.name for kernel in ledger.kernels):
+        return replace(ledger, notes=(*notes, _REMATERIALIZED.format(repeated)))
+    return ledger
+
+
+def _holdings(reading: Reading) -> tuple[Holding, ...]:
+    """The largest of what is live at the peak: arguments by the root of their path, the rest by shape and line."""
+    held: Counter[tuple[str, str, str]] = Counter()
+    for buffer in reading.peak:
+        name = _PATH_ROOT.match(buffer.name) if buffer.part == "arguments" else None
+        held[name[0] if name else str(buffer.shape), buffer.part, buffer.where] += buffer.bytes
+    return tuple(Holding(name, size, part, where) for (name, part, where), size in held.most_common(_MAX_HOLDINGS))
 
 
 def _xla_memory(memory: XlaMemory, reading: Reading) -> dict[str, float]:

@@ -99,6 +99,8 @@ def compile_for_gpu(program: Program, target: str) -> Compiled:
     from . import xla
 
     devices, flags = _devices(program.devices, target), dict(program.flags)
+    if b"_xla_compute_type" in program.stablehlo:  # some versions' verifier refuses operands in host memory
+        flags["xla_disable_hlo_passes"] = f"verifier,hlo-verifier,{flags.get('xla_disable_hlo_passes', '')}".rstrip(",")
     while True:
         try:
             text, memory = xla.compile_for_devices(program, devices, flags | _DEVICELESS_FLAGS | program.options)

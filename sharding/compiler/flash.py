@@ -113,6 +113,7 @@ class Flash(LibraryKernel):
     backward: bool = False
 
     def signature(self, *operands: Any) -> Signature:
+        """The forward pass gives the output and its log-sums, and the backward pass a gradient for each input."""
         inputs: list[Sequence[str]] = [_QUERY, _KEY, _VALUE]
         if self.biased:  # it broadcasts to the scores
             sizes = zip("bhts", operands[3].shape, strict=True)
@@ -130,9 +131,11 @@ class Flash(LibraryKernel):
         return {name: query[name] for name in "bth"} | {"k": tuple(axis for axis in key["k"] if axis in query["h"])}
 
     def run(self, axes: Mapping[str, Axes], results: Sequence[Any], *shards: Array) -> Sequence[Array]:
+        """Launches one kernel for this device's queries."""
         return self.summed(axes, self.launch(results, shards, self.band.keys_seen().mean() * shards[0].shape[-3]))
 
     def note(self, axes: Mapping[str, Axes]) -> str | None:
+        """Says what was assumed of a split or packed sequence."""
         return _SPLIT_SEQUENCE if axes.get("t") and not axes.get("s") else _PACKED if self.packed else None
 
     def summed(self, axes: Mapping[str, Axes], results: list[Array]) -> list[Array]:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -184,14 +183,3 @@ def _splash_pairs(call: Any, operands: Sequence[_Constant | None]) -> float | No
     width = min({*atoms[grid.num_index_operands].aval.shape[-2:]} & {*query} & {*key})
     blocks = math.prod(atoms[place].aval.shape[-2:])  # a third dimension is the heads'
     return mask.fullest_mean() / 2 * blocks * math.prod(query) * math.prod(key) / width**2
-
-
-MOSAIC_ATTENTION, CUDA_VERSIONS = "jax.experimental.pallas.ops.gpu.attention_mgpu", None
-
-
-def stand_ins() -> dict[str, Any]:
-    """Installs the libraries' stand-ins. `hooks.install` replaces this."""
-    from .libraries import hooks
-
-    hooks.install("gpu", lambda name, patch: name in sys.modules and patch(sys.modules[name]))
-    return {}

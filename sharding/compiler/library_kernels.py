@@ -90,9 +90,10 @@ class Matmul(LibraryKernel):
 
     @property
     def _contracted(self) -> list[str]:
-        return [name for name in self.lhs if name in self.rhs]
+        return [name for name in self.lhs if name in self.rhs and name not in self.result]
 
     def signature(self, *operands: Any) -> Signature:
+        """The names are its own."""
         groups = ("g",) if "g" in self.result else ("all_groups",)  # a device may hold only some groups' matrices
         return Signature([self.lhs, self.rhs, groups][: len(operands)], [Result(self.result, self.dtype)])
 
@@ -104,15 +105,17 @@ class Matmul(LibraryKernel):
         summed = {name: tuple(axis for axis in lhs[name] if axis in rhs[name]) for name in self._contracted}
         rows = {name: lhs[name] for name in self.lhs if name not in summed}
         yielding = {self.fsdp_axis} if self.fsdp_axis and not any(summed.values()) else set().union(*rows.values())
-        columns = {name: rhs[name] for name in self.rhs if name not in summed and yielding.isdisjoint(rhs[name])}
+        columns = {name: rhs[name] for name in self.rhs if name not in self.lhs and yielding.isdisjoint(rhs[name])}
         taken = set().union(*columns.values())
         return summed | columns | {name: axes for name, axes in rows.items() if taken.isdisjoint(axes)}
 
     def run(self, axes: Mapping[str, Axes], results: Sequence[Any], *shards: Array) -> Sequence[Array]:
+        """Launches one matmul, and sums its result over the axes that split the contraction."""
         sizes = {"g": 1}
         for names, array in zip((self.lhs, self.rhs, self.result), (*shards[:2], results[0]), strict=True):
             sizes.update(zip(names[::-1], array.shape[::-1], strict=False))
         batch, groups = math.prod(shards[0].shape[: -len(self.lhs)]), sizes.pop("g")
+        batch *= math.prod(sizes[name] for name in self.result if name in self.lhs and name in self.rhs)
         m, n, k = (
             math.prod(size for name, size in sizes.items() if name not in other)
             for other in (self.rhs, self.lhs, self.result)
@@ -123,6 +126,21 @@ class Matmul(LibraryKernel):
         cost: dict[str, Any] = {"kind": "matmul", "flops": 2 * math.prod(shape), "shape": shape, "grouped": grouped}
         (product,) = opaque_call("grouped_gemm" if grouped else "gemm", results, *shards, **cost)
         return [lax.psum(product, tuple(axis for name in self._contracted for axis in axes.get(name, ())))]
+
+
+def lower_scaled_dot(context: Any, lhs: Any, rhs: Any, *scales: Any, **params: Any) -> Any:
+    """Lowers JAX's block-scaled matmuls, which XLA hands to cuDNN or Triton, to a matmul of their narrow operands."""
+    left, right = context.avals_in[:2]
+    contracting, batch = params.get("dimension_numbers", (((2,), (2,)), ((0,), (0,))))
+    shared = dict(zip((*contracting[1], *batch[1]), (*contracting[0], *batch[0]), strict=True))
+    lhs_names = tuple(f"l{place}" for place in range(left.ndim))
+    rhs_names = tuple(f"l{shared[place]}" if place in shared else f"r{place}" for place in range(right.ndim))
+    free = [name for name in lhs_names + rhs_names if (name in lhs_names) != (name in rhs_names)]
+    matmul = Matmul(
+        lhs_names, rhs_names, (*(lhs_names[place] for place in batch[0]), *free), context.avals_out[0].dtype
+    )
+    add_note(context, "A block-scaled matmul is priced at its operands' rate. Before Blackwell it runs as bf16.")
+    return mlir.lower_fun(matmul)(context.replace(avals_in=[left, right]), lhs, rhs)
 
 
 def opaque_call(

@@ -24,7 +24,7 @@ from ..hlo.module import Argument
 from . import flags, kernels, private
 from .devices import Device, start_quietly
 from .libraries.hooks import standing_in
-from .library_kernels import lower_kernel
+from .library_kernels import lower_kernel, lower_scaled_dot
 from .partitioned import Partitioner
 from .program import Program
 from .propagation import SHARDING, notes_of
@@ -53,6 +53,7 @@ def lower_jaxpr(jaxpr: Any, lower_with: Callable[[Any], Any], opaque: bool = Tru
     rules |= {"pallas_call": pallas, "mpmd_map": pallas, "custom_partitioning": partitioner.custom_partitioning}
     if opaque:
         rules["library_kernel"] = partial(lower_kernel, partitioner)
+        rules |= dict.fromkeys(("scaled_dot", "scaled_matmul_wrapper"), lower_scaled_dot)
     # The lowering of one primitive can use another that the jaxpr does not show.
     primitives = {*private.lowering_rules, *(equation.primitive for equation in kernels.equations(jaxpr))}
     overrides = tuple((primitive, rules[primitive.name]) for primitive in primitives if primitive.name in rules)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jax._src.config import EffortLevel
 from jax._src.interpreters import mlir
 from jax.extend import backend
 from jax.extend.mlir import ir
@@ -54,6 +55,8 @@ def memory_of(stats: Any) -> XlaMemory:
 
 
 def _options(program: Program, device_ids: np.ndarray, flags: dict[str, Any], extra_results: int = 0) -> Any:
+    if isinstance(level := flags.get("optimization_level"), str):
+        flags = flags | {"optimization_level": EffortLevel(level).value}
     options = backend.get_compile_options(
         num_replicas=1,
         num_partitions=program.devices,

@@ -26,11 +26,6 @@ def parts(ops: list[Op], kernel: Op | None = None) -> Iterator[tuple[Op, Op]]:
                 yield from parts(block.ops, kernel)
 
 
-def is_product(op: Op) -> bool:
-    """Returns whether the op is one matrix product, plain or as a call to cuBLAS."""
-    return op.opcode in ("dot", "ragged-dot") or (op.opcode == "custom-call" and "__cublas" in op.instruction.target)
-
-
 def passed_on(op: Op, value: Value) -> list[Value]:
     """Returns the outputs of `op` that its input `value` goes into."""
     if op.opcode in ALIASES or (op.opcode in COLLECTIVES and len(op.inputs) == len(op.outputs)):

@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from meshlens.roofline.ledger import Kernel, Ledger, Suspect, Work
 
-from ..hlo.costs import arithmetic
+from ..hlo.costs import arithmetic, is_product
 from ..hlo.graph import ALIASES, Op, Value
 from ..hlo.matmuls import masked_copies
 from ..hlo.module import Argument, Module
 from ..hlo.reading import Reading
-from .flow import REARRANGING, Flow, is_product, passed_on
+from .flow import REARRANGING, Flow, passed_on
 from .shardings import (
     gathered_to_slice,
     rematerialized,

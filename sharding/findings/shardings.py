@@ -8,12 +8,13 @@ from dataclasses import replace
 from meshlens.roofline.ledger import Collective, Kernel, Replicated, Strided, Suspect, Work
 
 from ..hlo.collectives import Topology
+from ..hlo.costs import is_product
 from ..hlo.devices import as_groups, axes_of, axis_strides, parse_groups
 from ..hlo.graph import COLLECTIVES, Body, Op, Value
 from ..hlo.module import Argument, Instruction, Module
 from ..hlo.reading import Reading
 from ..hlo.syntax import ARRAY, Shape, integers, parse_shape
-from .flow import NOWHERE, REARRANGING, Axes, Flow, is_product, passed_on
+from .flow import NOWHERE, REARRANGING, Axes, Flow, passed_on
 
 # Arguments that many GPUs hold in full, and matmuls that many GPUs run on the same operands.
 

@@ -16,6 +16,11 @@ def launches(op: Op) -> bool:
     return op.opcode not in NO_KERNEL and not (op.opcode == "custom-call" and does_nothing(op))
 
 
+def is_product(op: Op) -> bool:
+    """Returns whether the op is one matrix product, plain or as a call to cuBLAS."""
+    return op.opcode in ("dot", "ragged-dot") or (op.opcode == "custom-call" and "__cublas" in op.instruction.target)
+
+
 def is_heavy(op: Op) -> bool:
     """Returns whether the op, or anything in it, is a matmul or attention."""
     if op.opcode == "custom-call":

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .graph import COLLECTIVES, Body, Op, Value
+from .graph import COLLECTIVES, HOST_COMPUTE, Body, Op, Value
 from .module import Computation, Instruction, Module
 from .syntax import Shape, integers
 
@@ -57,6 +57,7 @@ _ANNOTATION = re.compile(
 _MOVES = {"MoveToHost": "to-host", "MoveToDevice": "to-device"}
 _ASYNC_STEP = re.compile(r"(.+)-(start|update|done)")
 _XLAS_OWN_NAME = re.compile(r"[a-z][a-z-]*+\.\d++")  # as `reshape.69`, in the place of a name stack
+_ON_HOST = re.compile(r'_xla_compute_type="host"|execution_thread="host"|custom_call_target="HostExecute"')
 _NOT_ASYNC = ("send-done", "recv-done")
 
 
@@ -140,6 +141,8 @@ class _Builder:
     ) -> list[Value]:
         if opcode == "custom-call":
             opcode = _custom_opcode(instruction)
+        if opcode not in ("annotation", "constant") and _ON_HOST.search(instruction.attribute_text):
+            opcode = HOST_COMPUTE
         if opcode in ("annotation", "add-dependency", "domain") and operands:
             return operands[0]
         if opcode == "copy" and not self.keep_copies and not any(leaf.on_host for leaf in shape.leaves):
@@ -182,7 +185,8 @@ class _Builder:
         if step == "update":
             self.started[instruction] = started
             return _fresh(instruction.shape)
-        done = Op("done", instruction, started.results + started.operands, [], "", instruction)
+        held = [value for value in started.operands if not value.on_host]  # a host array is updated in place
+        done = Op("done", instruction, started.results + held, [], "", instruction)
         done.outputs = [Value(value.shape, done, value.on_host) for value in started.results]
         ops.append(done)
         return done.outputs

@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
-from .costs import is_heavy
+from .costs import is_heavy, is_product
 from .graph import (
     ARITHMETIC,
     CASTS,
     COLLECTIVES,
-    PRODUCTS,
     SLICES,
     UPDATES,
     Body,
@@ -17,7 +17,8 @@ from .graph import (
     in_dataflow_order,
     kernel_of,
 )
-from .rewrites import reducer
+from .rewrites import accumulations, reducer
+from .syntax import bits
 
 # Work under the scope `fused_operand`, as a part of the matmul or attention kernel that uses its result.
 #
@@ -28,10 +29,41 @@ _SCOPE = re.compile(r"(?<![^/(])fused_operand(?![^/)])")
 _OPERAND_VIEWS = frozenset({"reshape", "bitcast", "transpose", "copy"})  # the partitioner adds some with no scope
 
 
-def fuse_operands(block: Body) -> None:
-    """Moves the marked ops of one body into each kernel that multiplies their result."""
-    marked: set[Op] = set()
+def _widening(block: Body, maker: dict[Value, Op], any_expansion: bool) -> set[Op]:
+    """The elementwise ops that make a matmul's operand from far fewer bytes, as when they widen int8 weights.
+
+    Triton's matmuls take in only that. With `any_expansion`, as on a TPU, so goes a one-hot matrix and the like.
+    """
+    found: set[Op] = set()
+    for product in filter(is_product, block.ops):
+        for operand in product.inputs[:2]:
+            ops: set[Op] = set()
+            sources, waiting = set(), [operand]
+            while waiting and len(ops) < _MAX_WIDENING_OPS:
+                op = None if _is_narrow(value := waiting.pop()) else maker.get(value)
+                if not op or any(inner.opcode not in _INLINED for inner in op.inner or [op]):
+                    sources.add(value)
+                elif op not in ops:
+                    ops.add(op)
+                    waiting += op.inputs
+            narrow = {value for value in sources if _is_narrow(value) and value.shape.size >= operand.shape.size / 2}
+            read = sum(min(value.shape.size, operand.shape.size) * bits(value.shape.dtype) / 8 for value in sources)
+            if not waiting and (narrow or any_expansion) and read <= _WIDENING * operand.shape.bytes:
+                found |= ops
+    return found
+
+
+def _is_narrow(value: Value) -> bool:
+    return value.shape.dtype != "pred" and bits(value.shape.dtype) <= 8
+
+
+def fuse_operands(block: Body, widens: bool = False, any_expansion: bool = False) -> None:
+    """Moves the work under the scope `fused_operand` into each kernel that multiplies its result.
+
+    With `widens`, the work that widens a narrow operand moves too. `any_expansion` is as in `_widening`.
+    """
     maker = {value: op for op in block.ops for value in op.outputs}
+    marked = _widening(block, maker, any_expansion) if widens else set()
     for op in block.ops:
         views_marked = op.opcode in _OPERAND_VIEWS and maker.get(op.inputs[0]) in marked
         if views_marked or (_SCOPE.search(op.scope) and not (op.blocks or op.opcode in COLLECTIVES or is_heavy(op))):
@@ -81,13 +113,21 @@ _INLINED = (
 _ROOTS = UPDATES | {"reduce", "reduce-window", "scan", "rng-bit-generator", "rng"}
 _FUSIBLE = _INLINED | _ROOTS
 _MAX_SOURCES = 96  # XLA's limit on a kernel's operands
+_MAX_WIDENING_OPS = 24
+_WIDENING = 0.7  # the most of an operand's bytes that its narrow form and its scales take
 _MAX_ROW = 16384  # elements
 _MAX_COPIES = 8  # of one op, in different kernels
+_MAX_EMITTED = 15  # XLA's limit on how often one kernel computes an op, each time at another index
+_REINDEXING = SLICES | {"pad", "concatenate", "reverse"}
+
+_Indexings = dict[tuple[Op, Op], int]  # by a kernel and the op in it that chooses an index, in how many ways it does
 
 
 def fuse(block: Body) -> None:
     """Replaces the cheap ops of `block`, and of the bodies inside it, with the `fusion` kernels that would run them."""
     for op in block.ops:
+        if op.opcode == "while":
+            _accumulate_in_matmuls(op)
         for inner in op.blocks:
             fuse(inner)
     fusible = {op for op in block.ops if op.opcode in _FUSIBLE and not any(value.on_host for value in op.outputs)}
@@ -102,6 +142,22 @@ def fuse(block: Body) -> None:
     read = {*block.outputs, *(value for op in block.ops for value in op.inputs)}
     for op in set(block.ops).difference(kernels):  # what a merged kernel only hands on within itself is never stored
         op.outputs = [value for value in op.outputs if value in read] or op.outputs
+
+
+def _accumulate_in_matmuls(loop: Op) -> None:
+    """cuBLAS adds its product to a loop's running sum itself, in place."""
+    body = loop.blocks[1]
+    users, maker = body.users(), {value: op for op in body.ops for value in op.outputs}
+    for slot, term in accumulations(loop).items():
+        chain = users[term][:1]
+        while (op := maker.get(term)) and len(users[term]) == 1 and term not in body.outputs:
+            chain.insert(0, op)
+            if op.opcode == "dot":
+                kernel = kernel_of("fusion", chain, [body.outputs[slot]], op)
+                body.ops = [kernel if old is chain[-1] else old for old in body.ops if old not in chain[:-1]]
+            if op.opcode not in _VIEWS and op.opcode != "convert":
+                break
+            term = op.inputs[0]
 
 
 def _must_be_stored(block: Body, fusible: set[Op]) -> set[Op]:
@@ -120,15 +176,18 @@ def _must_be_stored(block: Body, fusible: set[Op]) -> set[Op]:
 def _store_what_is_dear(block: Body, fusible: set[Op], stored: set[Op], users: dict[Value, list[Op]]) -> None:
     """Adds to `stored` the ops that several kernels need, and whose operands cost more to read again than they do."""
     homes: dict[Op, set[Op]] = {}
+    emitted: dict[Op, _Indexings] = {}
     for op in reversed(block.ops):
         if op in stored:
-            homes[op] = {op}
+            homes[op], emitted[op] = {op}, {(op, op): 1}
         elif op in fusible:
             wanted = [homes[user] for user in users.get(op.outputs[0], ())]
             homes[op] = wanted[0] if len(wanted) == 1 else set().union(*wanted)
-            if len(homes[op]) > _MAX_COPIES and op.inputs and not _is_broadcast(op):
+            emitted[op] = _indexings(users.get(op.outputs[0], ()), emitted)
+            repeats = max(_by_kernel(emitted[op]).values(), default=0) if len(users.get(op.outputs[0], ())) > 1 else 0
+            if (len(homes[op]) > _MAX_COPIES or repeats > _MAX_EMITTED) and op.inputs and not _is_broadcast(op):
                 stored.add(op)
-                homes[op] = {op}
+                homes[op], emitted[op] = {op}, {(op, op): 1}
     reads: dict[Value, dict[Value, float]] = {}  # what computing a value reads from memory
     for op in block.ops:
         if op not in fusible or op in stored:
@@ -146,6 +205,27 @@ def _store_what_is_dear(block: Body, fusible: set[Op], stored: set[Op], users: d
             stored.add(op)
         else:
             reads[result] = sources
+
+
+def _indexings(users: Sequence[Op], emitted: dict[Op, _Indexings]) -> _Indexings:
+    """An elementwise user reads an op at its own index. A slice, a pad or the like reads it at another."""
+    if len(users) == 1 and users[0].opcode not in _REINDEXING:
+        return emitted[users[0]]
+    found: _Indexings = {}
+    for user in users:
+        found |= (
+            {(kernel, user): ways for kernel, ways in _by_kernel(emitted[user]).items()}
+            if user.opcode in _REINDEXING
+            else emitted[user]
+        )
+    return found
+
+
+def _by_kernel(indexings: _Indexings) -> Counter[Op]:
+    ways: Counter[Op] = Counter()
+    for (kernel, _), count in indexings.items():
+        ways[kernel] += count
+    return ways
 
 
 def _is_broadcast(op: Op) -> bool:
@@ -181,7 +261,7 @@ def _extent(kernel: Op) -> int:
     if kernel.opcode != "fusion" or kernel.instruction.opcode.startswith("fusion"):  # the module's own stay as they are
         return 0
     root = kernel.inner[-1]
-    if root.opcode in PRODUCTS:  # a matmul with its operands' work
+    if is_heavy(kernel):  # a matmul, with its operands' work or its sum
         return 0
     if root.opcode == "reduce":
         return root.inputs[0].shape.size

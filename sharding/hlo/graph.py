@@ -19,6 +19,7 @@ ALIASES = frozenset({"bitcast", "opt-barrier", "done"})
 SLICES = frozenset({"slice", "dynamic-slice", "gather"})
 UPDATES = frozenset({"dynamic-update-slice", "scatter"})
 MOVES = frozenset({"to-host", "to-device"})
+HOST_COMPUTE = "host-compute"  # work under `compute_on("device_host")`
 
 
 class KernelCost(NamedTuple):

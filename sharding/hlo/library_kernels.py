@@ -133,13 +133,6 @@ def _stated(call: Op) -> Arithmetic:
     return Arithmetic(kind, int(_setting(call, "flops") or 0), dtype, shape, _setting(call, "grouped") == "true")
 
 
-def _block_scaled_dot(call: Op) -> Arithmetic:
-    """`jax.nn.scaled_matmul` multiplies [batch, m, k] by [batch, n, k]."""
-    (*batch, m, k), n = call.inputs[0].shape.dims, call.inputs[1].shape.dims[-2]
-    shape = math.prod(batch), m, n, k
-    return Arithmetic("matmul", 2 * math.prod(shape), call.inputs[0].shape.dtype, shape)
-
-
 def _cudnn_attention(call: Op) -> Arithmetic:
     config = _config(call)
     batch, heads, queries, keys = integers(
@@ -276,7 +269,6 @@ _Count = Callable[[Op], Arithmetic | None]
 _LIBRARY_CALLS: dict[str, _Count] = {
     r"__library_call": _stated,
     r"(?:__cublas\$gemm|__cublas\$lt\$matmul|__onednn\$matmul).*": gemm,
-    r"__(?:op|cudnn)\$block_?[sS]caled_?[dD]ot": _block_scaled_dot,
     r"__cudnn\$conv.*": convolution,
     r"__cudnn\$fmha.*": _cudnn_attention,
     r"te_fused_attn.*": _engine_attention,

@@ -120,6 +120,9 @@ def convolution(op: Op) -> Arithmetic:
     )
     flops = 2 * sizes[2]["b"] * sizes[2]["f"] * sizes[1]["i"] * taps
     shape = (groups, sizes[2]["b"] * positions, max(sizes[2]["f"] // groups, 1), -(-sizes[1]["i"] * taps // positions))
+    if math.prod(sizes[1][label] for label in spatial) > positions:
+        # The weights' gradient, with the image as its window. cuDNN tiles it as it does the forward convolution.
+        shape = (groups, shape[3], shape[2], shape[1])
     return _matmul(op, flops, shape)
 
 

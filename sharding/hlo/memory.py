@@ -158,6 +158,8 @@ def _copied_from(kernel: Op, value: Value) -> Value:
 
 def _runs_in_place(kernel: Op) -> bool:
     """XLA's memory analysis shows new buffers for a kernel with several results."""
+    if kernel.inner[0].opcode == "dot" and kernel.inner[-1].opcode == "add":  # cuBLAS adds to a running sum
+        return True
     moves = ("transpose", "reverse", "gather", "dot", "custom-call")
     return len(kernel.outputs) == 1 and not any(op.opcode in moves for op in kernel.inner)
 

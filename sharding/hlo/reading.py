@@ -17,7 +17,7 @@ from .dataflow import build_program
 from .declared import Declared
 from .files import backend_notes
 from .fusion import fuse, fuse_operands
-from .graph import COLLECTIVES, Body, Op, Value, condition_work, uncounted
+from .graph import COLLECTIVES, HOST_COMPUTE, Body, Op, Value, condition_work, uncounted
 from .library_kernels import exchanged_rows, kernel_name, mask_note, routed_share
 from .matmuls import Arithmetic
 from .memory import Buffer, Memory
@@ -39,6 +39,10 @@ from .syntax import MAX_RUNS, collector_paused
 
 
 _KINDS = {"ragged-all-to-all": "all-to-all", "send": "collective-permute"}
+_EARLY_COPIES = (
+    "XLA starts copies from the host early while it has memory to spare. Arguments that are offloaded may lower the "
+    "peak only in a step that would otherwise pass its memory limit."
+)
 _ROUTED_ROWS = (
     "A grouped matmul counts the rows that are routed to it, not its whole buffer. That assumes a balanced router: "
     "the step waits for the busiest device."
@@ -84,6 +88,9 @@ class Tally:
                 self._add_costliest_branch(op, count)
             elif op.opcode in COLLECTIVES:
                 self._add_collective(op, count)
+            elif op.opcode == HOST_COMPUTE:
+                self.unknown.append(Unknown("kernel", "a computation on the host", self.module.where(op.source)))
+                self.transfers.append(Transfer(bytes=transferred_bytes(op), **self._work(op, count)))
             elif moved := transferred_bytes(op):
                 self.transfers.append(Transfer(bytes=moved, **self._work(op, count)))
             elif launches(op) and not (op.outputs and all(value.on_host for value in op.outputs)):
@@ -158,10 +165,29 @@ class Tally:
 Source = Literal["host", "cuda", "file"]
 Platform = Literal["cuda", "rocm", "tpu"]
 
+_GPU_BASE, _SLOP = 0.8, 0.95  # of the device's memory, in XLA's `GetSchedulerMemoryLimit`
 
-def platform_of(gpu: Gpu) -> Platform:
-    """Returns which of XLA's backends compiles for a chip."""
-    return "cuda" if gpu.compute_capability else "tpu" if gpu.mxu > 1 else "rocm"
+
+@dataclass(frozen=True)
+class Habits:
+    """What the compiler of a real run does that the module does not show.
+
+    Attributes:
+        platform: XLA's backend, whose rewrites a module that is only partitioned gets.
+        widens: Whether matmuls widen narrow operands themselves, as Triton's and a TPU's do.
+        memory_limit_bytes: The peak past which the scheduler stops spending memory to overlap communication.
+    """
+
+    platform: Platform = "cuda"
+    widens: bool = False
+    memory_limit_bytes: float = math.inf
+
+    @classmethod
+    def of(cls, gpu: Gpu, triton: bool = True) -> "Habits":
+        """Returns the habits of XLA on a chip. `triton` is its option `xla_gpu_enable_triton_gemm`."""
+        if gpu.mxu > 1:
+            return cls("tpu", True, _SLOP * gpu.memory_bytes)
+        return cls("cuda" if gpu.compute_capability else "rocm", triton, _SLOP * _GPU_BASE * gpu.memory_bytes)
 
 
 @dataclass(frozen=True)
@@ -193,19 +219,19 @@ def read_module(
     mesh: dict[str, int] | None = None,
     source: Source = "file",
     declared: Declared | None = None,
-    platform: Platform = "cuda",
+    habits: Habits | None = None,
 ) -> Reading:
     """Counts what one GPU computes, sends and holds in one run of `module`.
 
     `mesh` gives the size of each axis, outermost first, as in `{"data": 4, "model": 2}`. Without it the axes are
     inferred and named `axis0`, `axis1` and so on. `source` is recorded in the ledger. `declared` holds the costs of
-    opaque kernels and the counts of loops that end on data. `platform` is the backend whose rewrites a module that is
-    only partitioned gets. Raises `InputError` for a module that is not
+    opaque kernels and the counts of loops that end on data. `habits` are the real compiler's.
+     Raises `InputError` for a module that is not
     partitioned or not consistent.
     """
     try:
         with collector_paused():
-            return _read(module, mesh, source, declared or Declared(), platform)
+            return _read(module, mesh, source, declared or Declared(), habits or Habits())
     except InputError:
         raise
     except (ValueError, LookupError, ArithmeticError, TypeError) as error:
@@ -215,29 +241,26 @@ def read_module(
         ) from error
 
 
-def _read(
-    module: Module, mesh: dict[str, int] | None, source: Source, declared: Declared, platform: Platform
-) -> Reading:
+def _read(module: Module, mesh: dict[str, int] | None, source: Source, declared: Declared, habits: Habits) -> Reading:
     topology = Topology(module, mesh)
     check_partitioned(module, topology.devices)
-    entry = _dataflow(module, topology, platform)
+    entry = _dataflow(module, topology, habits.platform)
     unused = declared.apply(module, entry)
     marked = has_marked_attention(entry)
     as_compiled = Memory(module, entry) if marked and module.scheduled else None
     if marked:
         fuse_attention(entry)
     for block in entry.nested():
-        fuse_operands(block)
+        fuse_operands(block, habits.widens and (source != "file" or not module.scheduled), habits.platform == "tpu")
     if not module.scheduled:
         _make_kernels(module, entry, topology)
     microbatches = assign_parts(entry)
     hidden = set() if module.scheduled else hideable(entry)
     tally = Tally(module, topology, hidden, exchanged_rows(entry), notes=unused)
     tally.add(entry, 1)
-    if not module.scheduled:
-        order_for_memory(entry)
-        order_for_overlap(entry, hidden)
-    memory = Memory(module, entry, prefetched_bytes(entry, hidden))
+    memory = Memory(module, entry) if module.scheduled else _scheduled(module, entry, hidden, habits.memory_limit_bytes)
+    if any(value.on_host for value in entry.inputs) and memory.peak_bytes < habits.memory_limit_bytes < math.inf:
+        tally.notes.append(_EARLY_COPIES)
     return Reading(
         ledger=_ledger(tally, memory, source, microbatches),
         peak=memory.peak,
@@ -262,6 +285,20 @@ def _dataflow(module: Module, topology: Topology, platform: Platform) -> Body:
     count_trips(entry, {})
     assign_phases(entry)
     return entry
+
+
+def _scheduled(module: Module, entry: Body, hidden: set[Op], limit_bytes: float) -> Memory:
+    """Orders the kernels. Like XLA's scheduler, it spends memory on overlap only while that stays within its limit."""
+    order_for_memory(entry)
+    lean = {block: block.ops for block in entry.nested()}
+    order_for_overlap(entry, hidden)
+    prefetched = prefetched_bytes(entry, hidden)
+    if (memory := Memory(module, entry, prefetched)).peak_bytes <= limit_bytes:
+        return memory
+    for block, ops in lean.items():
+        block.ops = ops
+    memory = Memory(module, entry, prefetched)
+    return memory if memory.peak_bytes <= limit_bytes else Memory(module, entry)
 
 
 def _make_kernels(module: Module, entry: Body, topology: Topology) -> None:

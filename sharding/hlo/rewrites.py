@@ -15,6 +15,7 @@ from .syntax import Shape
 # How XLA's GPU compiler turns the partitioner's all-reduces into fewer and smaller ones.
 
 
+_LINEAR = frozenset({"convert", "reshape", "bitcast", "transpose", "multiply", "divide"})
 _MAX_CHAIN = 6  # ops from an all-reduce to the slice that makes it a reduce-scatter
 _MAX_OFFSET_OPS = 64  # that work out where a slice starts
 
@@ -25,6 +26,71 @@ def fold_reductions(block: Body, topology: Topology) -> None:
         _fold_all_reduces(block, topology)
         _add_before_reducing(block, topology)
         _fold_reduce_scatters(block, topology)
+
+
+def _move_all_reduces_out_of_loops(block: Body, topology: Topology) -> None:
+    """An all-reduce whose result a loop only adds to a running sum is done once, on that sum, after the loop."""
+    after: dict[Op, list[Op]] = {}
+    for loop in (op for op in block.ops if op.opcode == "while"):
+        body, local = loop.blocks[1], {}
+        users = body.users()
+        for slot, term in accumulations(loop).items():
+            reductions = _summed_over_devices(term, users, body)
+            if len({topology.groups(op.instruction) for op in reductions}) == 1:
+                local |= {op.outputs[0]: op.inputs[0] for op in reductions}
+                body.ops = [op for op in body.ops if op not in reductions]
+                after.setdefault(loop, []).extend(_reduce_after(loop, slot, reductions[0]))
+        for op in body.ops if local else ():
+            op.inputs = [local.get(value, value) for value in op.inputs]
+    block.ops = [new for op in block.ops for new in (op, *after.get(op, ()))]
+
+
+def accumulations(loop: Op) -> dict[int, Value]:
+    """Returns what each iteration adds to each slot of a loop's state that is only a running sum."""
+    condition, body = loop.blocks
+    users, tested, terms = body.users(), condition.users(), {}
+    for slot, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=True)):
+        add, read_elsewhere = after.producer, after in users or condition.inputs[slot] in tested
+        if add and add.opcode == "add" and users.get(before) == [add] and not read_elsewhere:
+            terms[slot] = next(value for value in add.inputs if value is not before)
+    return terms
+
+
+def _summed_over_devices(term: Value, users: dict[Value, list[Op]], body: Body) -> list[Op]:
+    """The all-reduces that `term` is a linear function of, if it is one of nothing else and they serve only it."""
+    found, waiting = [], [term]
+    while waiting:
+        value = waiting.pop()
+        if not (op := value.producer) or len(users[value]) > 1 or value in body.outputs:
+            return []
+        arrays = [operand for operand in op.inputs if not _is_scalar_broadcast(operand)]
+        if op.opcode == "all-reduce" and len(op.inputs) == 1 and reducer(op) == ("add",):
+            found.append(op)
+        elif (op.opcode in _LINEAR and len(arrays) == 1) or (op.opcode == "add" and len(arrays) == 2):
+            waiting += arrays
+        else:
+            return []
+    return found
+
+
+def _is_scalar_broadcast(value: Value) -> bool:
+    return bool(value.producer and value.producer.opcode == "broadcast" and value.producer.inputs[0].shape.size == 1)
+
+
+def _reduce_after(loop: Op, slot: int, reduction: Op) -> list[Op]:
+    """Puts `reduction`, in its own dtype, between one result of the loop and its users."""
+    total = loop.outputs[slot]
+    loop.outputs[slot] = Value(total.shape, loop)
+    sent = Shape(reduction.outputs[0].shape.dtype, total.shape.dims)
+    cast = added_op("convert", [loop.outputs[slot]], sent, reduction)
+    reduction.inputs, reduction.outputs = cast.outputs, [Value(sent, reduction)]
+    if sent == total.shape:
+        reduction.inputs, reduction.outputs, total.producer = cast.inputs, [total], reduction
+        return [reduction]
+    back = added_op("convert", reduction.outputs, total.shape, reduction)
+    back.instruction.name += ".back"
+    back.outputs, total.producer = [total], back
+    return [cast, reduction, back]
 
 
 def reducer(op: Op) -> tuple[str, ...]:
@@ -237,12 +303,24 @@ def simplify(entry: Body, topology: Topology) -> None:
     blocks = entry.nested()
     for block in blocks:
         _narrow_operands(block)
+        _expand_random_bits(block)
         _share_repeated_work(block, topology)
     drop_dead_code(entry)
     for block in blocks:
         _send_the_narrower_type(block)
         fold_reductions(block, topology)
     drop_dead_code(entry)
+    for block in reversed(blocks):
+        _move_all_reduces_out_of_loops(block, topology)
+
+
+def _expand_random_bits(block: Body) -> None:
+    """A counter-based generator whose next state is not used is elementwise work, which fuses like any other."""
+    if generators := [op for op in block.ops if op.opcode == "rng-bit-generator" and len(op.outputs) == 2]:
+        used = {*block.users(), *block.outputs}
+        for op in generators:
+            if op.outputs[0] not in used:
+                op.opcode, op.outputs = "broadcast", op.outputs[1:]
 
 
 def _narrow_operands(block: Body) -> None:

@@ -9,6 +9,7 @@ from .costs import is_heavy
 from .graph import (
     ALIASES,
     COLLECTIVES,
+    HOST_COMPUTE,
     MOVES,
     Body,
     Op,
@@ -34,19 +35,20 @@ def place_on_host(module: Module, entry: Body) -> None:
     A scheduled module needs no such pass, since its shapes name their memory space.
     """
     moves = [op for op in entry.walk() if op.opcode in MOVES]
+    computed = [value for op in entry.walk() if op.opcode == HOST_COMPUTE for value in op.outputs]
     # Until layouts are assigned, only the module's header says which arguments lie on the host.
     arguments = module.attributes.get("entry_computation_layout", "").partition("->")[0].lstrip("{")
     if HOST_SPACE in arguments:
         for value, shape in zip(entry.inputs, parse_shape(arguments).leaves, strict=True):
             value.on_host = shape.on_host
-    if not moves:
+    if not moves and not computed:
         return
     onward: dict[Value, list[Value]] = {}
     for op in entry.walk():
         for source, target in _carried(op):
             onward.setdefault(source, []).append(target)
     sent = [op.outputs[0] for op in moves if op.opcode == "to-host"]
-    for value in reachable(sent + [value for value in entry.inputs if value.on_host], onward):
+    for value in reachable(sent + computed + [value for value in entry.inputs if value.on_host], onward):
         value.on_host = True
     for block in entry.nested():
         _place_empty_buffers(block)
@@ -77,6 +79,8 @@ def transferred_bytes(op: Op) -> int:
     """Returns the bytes that one run of the op copies between the GPU and the host."""
     if op.opcode in ALIASES or op.blocks:
         return 0
+    if op.opcode == HOST_COMPUTE:
+        return sum(value.shape.bytes for value in op.inputs + op.outputs if not value.on_host)
     total = 0
     for inner in op.inner or [op]:
         if inner.opcode == "dynamic-update-slice":
@@ -195,10 +199,10 @@ def _share(value: Value, readers: int) -> int:
 def order_for_overlap(entry: Body, hidden: set[Op]) -> None:
     """Moves ops as XLA's latency-hiding scheduler does to hide the `hidden` collectives, which takes memory.
 
-    It starts gathers of weights early. It also keeps back the matmuls that no other matmul waits for, those of the
-    weights' gradients, so that there is work to run beside later traffic. Their operands stay live until then.
+    It starts gathers of weights and copies from the host early. It also delays the matmuls that no other matmul waits
+    for, those of the weights' gradients, to overlap later communication. Their operands stay live until then.
     """
-    if not hidden:
+    if not any(op.opcode in COLLECTIVES or op.opcode in MOVES for op in entry.walk()):
         return
     products = [op for op in entry.walk() if not op.blocks and op.phase != "optimizer" and is_heavy(op)]
     feeding = upstream(entry, [value for op in products for value in op.inputs])
@@ -221,6 +225,8 @@ def _turns(block: Body, hidden: set[Op], spare: set[Op]) -> dict[Op, tuple[int, 
         turns[op] = max([turn, *(ready[value] for value in op.inputs if value in ready)])
         if op in hidden and op.opcode == "all-gather":
             turns[op] = (loops, matmuls - _AHEAD)
+        elif op.opcode == "to-device" and op.inputs[0].producer is None:  # the host's link is slow, so it starts first
+            turns[op] = (loops, -_AHEAD)
         ready.update(dict.fromkeys(op.outputs, turns[op]))
     return turns
 

@@ -12,7 +12,6 @@ until the training step sums it: the step, not the partitioner, decides how ofte
 """
 
 from .decoder import Decoder, count_params
-from .fused import fused_attention
 from .placement import Placement
 
-__all__ = ["Decoder", "Placement", "count_params", "fused_attention"]
+__all__ = ["Decoder", "Placement", "count_params"]

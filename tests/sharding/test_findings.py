@@ -107,19 +107,10 @@ def accumulate(w, xs):
     return jax.lax.scan(lambda total, x: (total + gradient(w, x), None), jnp.zeros_like(w), xs)[0]
 
 
-def test_a_gradient_reduced_for_every_microbatch():
+def test_a_plain_sum_over_microbatches_is_reduced_once_as_xla_does():
     array = on(data=4)
     report = meshlens.analyze(accumulate, array((256, 256)), array((8, 64, 256), None, "data"))
-    assert traffic(report) == [("all-reduce", 262_144, 8)]
-    finding = only(report, "reduction-in-loop", gradient, "tanh")
-    assert "2.1 MB" in finding.message and "262 kB" in finding.message and finding.axes == ("data",)
-    assert 0 < finding.cost_s <= 7 / 8 * 8 * report.price.collective_s[0] * 1.1
-
-    def once(w, xs):
-        return jax.vmap(accumulate, (None, 1), spmd_axis_name="data")(w, xs).sum(0)
-
-    mended = meshlens.analyze(once, array((256, 256)), array((8, 4, 16, 256), None, "data"))
-    assert traffic(mended) == [("all-reduce", 262_144, 1)] and not mended.findings
+    assert traffic(report) == [("all-reduce", 262_144, 1)] and not report.findings
 
 
 def test_the_reduction_is_found_inside_a_scan_over_layers():
@@ -131,7 +122,15 @@ def test_the_reduction_is_found_inside_a_scan_over_layers():
 
     array = on(data=4)
     report = meshlens.analyze(step, array((3, 2048, 2048)), array((4, 64, 2048), None, "data"))
-    assert "loop's 4 iterations" in only(report, "reduction-in-loop", loss, "tanh").message
+    finding = only(report, "reduction-in-loop", loss, "tanh")
+    assert "loop's 4 iterations" in finding.message and finding.axes == ("data",)
+    assert 0 < finding.cost_s <= 3 / 4 * 12 * report.price.collective_s[0] * 1.1
+
+    def once(weights, xs):
+        return jax.vmap(step, (None, 1), spmd_axis_name="data")(weights, xs).sum(0)
+
+    mended = meshlens.analyze(once, array((3, 2048, 2048)), array((4, 4, 16, 2048), None, "data"))
+    assert traffic(mended) == [("all-reduce", 3 * 2048 * 2048 * 4, 1)] and not mended.findings
 
 
 def test_a_reduction_that_the_next_iteration_needs_stays():

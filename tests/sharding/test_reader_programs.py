@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from meshlens import fused_attention
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.report import build_report
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import load_model
-from meshlens.sharding.model import fused_attention
 from meshlens.sharding.train import abstract_step, step_ledger
 from tests.sharding.hlo.programs import array, compiled_ledger, compiled_reading, mesh_of, on
 

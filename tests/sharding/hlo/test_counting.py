@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from meshlens.sharding.compiler.compiling import compile_step
 from meshlens.sharding.hlo import parse_module, read_module
+from meshlens.sharding.hlo.reading import Habits
 from tests.sharding.hlo.programs import array, compiled_ledger, compiled_reading, mesh_of, on
 
 pytestmark = pytest.mark.compiler
@@ -123,7 +124,7 @@ def test_a_ragged_dot_does_each_rows_work_once_or_once_for_every_group(nvidia, c
     text = compile_step(jax.grad(loss, (0, 1)), [array(64, 32), array(8, 32, 16), array(8, dtype=jnp.int32)]).text
     matmuls = [
         each
-        for each in read_module(parse_module(text), platform="cuda" if nvidia else "tpu").ledger.kernels
+        for each in read_module(parse_module(text), habits=Habits("cuda" if nvidia else "tpu")).ledger.kernels
         if each.kind == "matmul"
     ]
     expected = (copies * 2 * 64 * 32 * 16, 1 / copies, not nvidia)

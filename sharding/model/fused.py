@@ -1,5 +1,0 @@
-"""Moved."""
-
-from ..compiler.flash import fused_attention
-
-__all__ = ["fused_attention"]
