@@ -318,8 +318,9 @@ def test_only_figures_of_one_kind_are_sorted_and_never_as_text(show):
 
 @pytest.mark.slow
 def test_a_comparison_of_plans_is_not_sorted_and_shows_both_curves(show, ran):
-    page = show(ran("plan")[1])
-    assert page.locator("table", has_text="Machines").locator("th button").count() == 0
+    page = show(ran("plan")[1], width=390)
+    offers = page.locator(".scroll", has_text="Machines")
+    assert offers.locator("th button").count() == 0 and offers.evaluate("box => box.scrollWidth <= box.clientWidth")
     curves = card(page, "How often to checkpoint").locator("path[fill=none][stroke-linejoin][d*=L]")
     under, over = curves.evaluate_all("paths => paths.map((path) => Number(path.getAttribute('stroke-width')))")
     assert under >= over + 4  # they coincide, and the first shows on either side of the second
