@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from jax._src.config import EffortLevel
 from jax._src.interpreters import mlir
 from jax.extend import backend
 from jax.extend.mlir import ir
@@ -12,6 +11,7 @@ from jaxlib import xla_client
 from .gpu_rewrites import rewrite_as_for_gpus
 from .program import Program, XlaMemory
 
+_EFFORT_LEVELS = {"O0": 9, "O1": 19, "O2": 29, "O3": 39}  # XLA's `ExecutionOptions.EffortLevel`
 # XLA parses this call's missing configuration soon after it partitions, and gives up before the slow code generation.
 # The operand must be a matrix: a scalar crashes the process.
 _STOP = """
@@ -56,7 +56,7 @@ def memory_of(stats: Any) -> XlaMemory:
 
 def _options(program: Program, device_ids: np.ndarray, flags: dict[str, Any], extra_results: int = 0) -> Any:
     if isinstance(level := flags.get("optimization_level"), str):
-        flags = flags | {"optimization_level": EffortLevel(level).value}
+        flags = flags | {"optimization_level": _EFFORT_LEVELS[level]}
     options = backend.get_compile_options(
         num_replicas=1,
         num_partitions=program.devices,
