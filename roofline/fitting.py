@@ -31,7 +31,14 @@ COVERED = 0.8  # the share of measurements that a range claims
 _DIFFERENCE = 1e-4  # the step of a finite difference, in a constant's logarithm
 _LONGEST_STEP = 0.5  # of the solver, beyond which the slopes are not trusted
 _REWEIGHTINGS = 5
-_AMOUNTS = ("bytes", "count", "flops", "shape", "groups")  # the fields of a ledger's entry that may be arrays
+_AMOUNTS = (
+    "bytes",
+    "count",
+    "flops",
+    "scattered",
+    "shape",
+    "groups",
+)  # the fields of a ledger's entry that may be arrays
 
 
 class Prior(NamedTuple):
@@ -142,11 +149,13 @@ class Fit(Generic[Key]):
         constants: Those fitted to all measurements.
         fitted_s: Each measurement's predicted time under them.
         left_out_s: Its predicted time under constants that were fitted without its source.
+        left_out: Those constants, by the source that they were fitted without.
     """
 
     constants: dict[Key, float]
     fitted_s: np.ndarray
     left_out_s: np.ndarray
+    left_out: dict[str, dict[Key, float]]
 
 
 def fit_times(
@@ -169,8 +178,9 @@ def fit_times(
     weights = np.tile(kept, 3) * measurements.weights
     values = solve(priors, lambda tried: measurements.comparisons(predict_s(tried)), weights, noise, rounds)
     times_s = predict_s(values)
-    constants = {key: float(column[0, 0]) for key, column in values.items()}
-    return Fit(constants, times_s[0], times_s[1 + fold, np.arange(len(fold))])
+    constants, *others = ({key: float(column[row, 0]) for key, column in values.items()} for row in range(len(kept)))
+    left_out = dict(zip(sources.tolist(), others, strict=True))
+    return Fit(constants, times_s[0], times_s[1 + fold, np.arange(len(fold))], left_out)
 
 
 def solve(

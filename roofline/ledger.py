@@ -131,6 +131,7 @@ class Kernel(Work):
     useful: float = 1.0  # the share of `flops` that is not spent on padding, as in a ragged dot that XLA expands
     fused: bool = False  # every trainer runs it as one kernel, so an eager stack moves no more bytes than are counted
     grouped: bool = False  # a matmul whose batch is a group of experts, each with its own weights and rows
+    scattered: Amount = 0  # elements of `dtype` that it adds atomically, as the transpose of a gather does
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,6 +229,7 @@ class Ledger:
     host_bytes: Amount = 0
     pipeline: Pipeline = Pipeline()
     scheduled: bool = False  # overlap follows the compiler's own schedule (`Work.region`), not `Collective.overlap`
+    own_program: bool = False  # it is the program that will run, and not the built-in step standing in for a trainer
     cuda_graphs: bool = False  # the kernels are replayed from captured graphs, so no CPU launches them one by one
     # The shares by which the route that filled this ledger may miss the real program's time and memory.
     time_error: float = 0.0

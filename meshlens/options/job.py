@@ -33,7 +33,7 @@ TRAINED = "What is trained"
 JOB_FIELDS = (
     *("precision", "attention", "capacity_factor", "dispatch", "lora", "frozen_dtype"),
     *("optimizer", "master_dtype", "state_dtype", "grad_dtype"),
-    *("fp8_scaling", "ep_kernel", "fused_loss", "cuda_graphs"),
+    *("fp8_scaling", "ep_kernel", "fused_loss", "cuda_graphs", "dropless"),
 )
 
 _tell_once = cache(tell)
@@ -69,6 +69,7 @@ class JobOptions(Options):
     dispatch: str = choice(
         DISPATCHES, "How tokens reach experts; einsum multiplies by one-hot masks", default="gather", section=TRAINED
     )
+    dropless: bool = switch("Experts take every token, so XLA sizes their buffers for the worst case", section=TRAINED)
     ep_kernel: str | None = choice(
         EP_KERNELS, "How tokens travel under expert parallelism (default: the stack's usual)", section=TRAINED
     )
@@ -101,7 +102,7 @@ class JobOptions(Options):
         seq_len = self.seq_len or seq_len_for(model)
         if self.batch and self.batch_tokens:
             raise InputError("--batch and --batch_tokens say the same thing twice. Keep one.")
-        for name, usual in (("capacity_factor", 1), ("dispatch", "gather"), ("ep_kernel", None)):
+        for name, usual in (("capacity_factor", 1), ("dispatch", "gather"), ("ep_kernel", None), ("dropless", False)):
             if getattr(self, name) != usual and not model.experts:
                 raise InputError(f"--{name} is for a model with experts, and {model.name} has none. Leave it out.")
         if 0 < model.positions < seq_len:

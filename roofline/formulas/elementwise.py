@@ -135,7 +135,7 @@ def _casts(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
             traffic = traffic + 3 * inputs
         count = block.runs * kernels * (~local.keeps["elementwise"] if phase == "recompute" else 1)
         size, name = traffic * (over_one_byte / kernels), f"{block.name} {local.job.precision} casts"
-        yield Kernel(name=name, phase=phase, count=count, bytes=size, flops=size)
+        yield Kernel(name=name, phase=phase, count=count, bytes=size, flops=size, fused=True)
 
 
 def _decoding(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
@@ -159,6 +159,7 @@ class ElementCost(NamedTuple):
     flops: float = 4  # in each direction
     fused: bool = False  # in every trainer, and not only under XLA
     is_norm: bool = False  # and so fused in a stack that has kernels for its norms
+    scatters: int = 0  # times that XLA's backward pass adds each element atomically, as the transpose of a gather
 
 
 # A norm comes with its residual add: two reads and the sum, then a read and the output.
@@ -172,9 +173,10 @@ GELU = ElementCost(forward=2, backward=3, kernels=1, flops=12)
 CONVOLUTION = ElementCost(forward=3, backward=6, kernels=2, flops=16)
 SOFTMAX = ElementCost(forward=4, backward=5, kernels=2, flops=6, fused=True)
 LOSS = ElementCost(forward=2, backward=2, kernels=3, flops=6)
-LOOKUP = ElementCost(forward=2, backward=3, kernels=1, flops=0)
+LOOKUP = ElementCost(forward=2, backward=3, kernels=1, flops=0, scatters=1)
 # Rows are copied out to their slots, then weighed and summed.
-DISPATCH = ElementCost(forward=4, backward=6, kernels=2, flops=2)
+DISPATCH = ElementCost(forward=4, backward=6, kernels=2, flops=2, scatters=2)
+SORTING = ElementCost(forward=4, backward=4, kernels=2, flops=1)  # rows are put in their experts' order, and back
 # All the expert-parallel GPUs' tokens have a row of sums, which is cleared and then added to.
 GATHERED_SUMS = ElementCost(forward=2, backward=2, kernels=1, flops=1)
 # The experts' last bias is added before the rows travel back, so it cannot join their weighted sum.
@@ -207,6 +209,15 @@ def elementwise(local: PerGpu) -> Iterator[Kernel]:
     yield from operation(local, "final norm", NORM, local.residual_tokens * width, local.end_runs, part="head")
 
 
+def unused_rows(local: PerGpu) -> Iterator[Kernel]:
+    """Yields XLA's elementwise passes over the rows of a dropless buffer that hold no token. Matmuls skip them."""
+    block, again = next(block for block in local.blocks if block.routed), ~local.keeps["elementwise"]
+    unused, runs = local.buffer_room(block) - 1, block.runs * (local.buffer_room(block) > 1)
+    for matrix, cost in zip(block.matrices, (SORTING, GATE if local.model.gated else GELU), strict=True):
+        elements = local.input_elements(block, matrix) * unused
+        yield from operation(local, "unused rows of the experts' buffers", cost, elements, runs, again)
+
+
 def loss(local: PerGpu) -> Iterator[Kernel]:
     """Yields the kernels of the cross-entropy."""
     chunks = local.layout.loss_chunks
@@ -235,7 +246,9 @@ def operation(
     yield kernel("forward", cost.forward, launches)
     if np.count_nonzero(again):
         yield kernel("recompute", cost.forward, launches * again)
-    yield kernel("backward", cost.backward, launches)
+    backward = kernel("backward", cost.backward, launches)
+    scatters = cost.scatters and not local.stack.eager
+    yield backward.changed(scattered=per_kernel * cost.scatters, dtype=local.job.dtype) if scatters else backward
 
 
 def _operations(local: PerGpu, block: Sublayer) -> Iterator[Operation]:
@@ -296,6 +309,3 @@ def _adapter_sums(local: PerGpu, block: Sublayer) -> Iterator[Operation]:
         if adapters := local.job.adapters(matrix):
             outputs = sum(block.local(adapter.expand)[1] for adapter in adapters)
             yield f"{matrix.name} adapter sum", ADAPTER_SUM, block.copies * local.rows(block, matrix) * outputs
-
-
-Touches = ElementCost

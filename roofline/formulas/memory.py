@@ -120,7 +120,7 @@ def _layer_state(local: PerGpu, *, leading: bool) -> Held:
 def _layer_activations(local: PerGpu) -> Held:
     """What the mean layer saves of one microbatch, and what the backward pass of the largest needs besides."""
     model = local.model
-    saved = [saved_bytes(local, block) for block in local.blocks]
+    saved = [saved_bytes(local, block) * local.buffer_room(block) for block in local.blocks]
     kept = sum(size * (block.layers / model.layers) for block, size in zip(local.blocks, saved, strict=True))
     needs = [_workspace(local, block, size) for block, size in zip(local.blocks, saved, strict=True)]
     layer_input = local.residual_tokens * model.d_model * local.job.itemsize
@@ -133,7 +133,7 @@ def _layer_activations(local: PerGpu) -> Held:
 def _workspace(local: PerGpu, block: Sublayer, saved: Amount) -> Amount:
     """The values that a sublayer's backward pass makes again, its weights in use and their gradients."""
     job, stored = local.job, block.stored
-    values = sum(_saved(local, block).values())
+    values = sum(_saved(local, block).values()) * local.buffer_room(block)
     gradient = stored.trained * job.itemsize
     weights = gradient + stored.frozen_bytes
     decoded = block.params * job.itemsize if job.frozen_dtype in FROZEN_FORMATS else 0
@@ -148,6 +148,7 @@ def _workspace(local: PerGpu, block: Sublayer, saved: Amount) -> Amount:
     # XLA copies a layer's weights out of their stack or gathers them, and their gradients then take their place.
     # About half of the values have a gradient at any time, as does the stream that passes through the sublayer.
     passing = block.copies * local.rows(block, block.matrices[-1]) * local.model.d_model * job.itemsize
+    passing = passing * local.buffer_room(block)
     naive = isinstance(block.kind, GroupedHeads | LatentHeads) and job.attention == "naive"
     scores = _scores_bytes(local, block) if naive else 0
     return remade + (values + passing) / 2 + scores + decoded + weights * (1 + _gathers(local))

@@ -1,8 +1,8 @@
 """One GPU's shard of a job: the token, layer and weight counts that every formula starts from."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,17 @@ def stored_on_a_gpu(job: Job, matrices: list[Matrix], split: Amount) -> Stored:
     return kept[False] + kept[True].split(split)
 
 
+def with_usual_settings(job: Job, stack: Stack) -> Job:
+    """Returns the job with the stack's usual value for each setting that it leaves open."""
+    ep_kernel = stack.ep_kernel if job.dispatch == "gather" else "all_to_all"
+    return _filled_in(job, ep_kernel=ep_kernel, fused_loss=stack.fused_loss, grad_dtype=stack.grad_dtype)
+
+
+@lru_cache(maxsize=64)  # a search asks for the same job many times, and a job caches its own counts
+def _filled_in(job: Job, **usual: Any) -> Job:
+    return replace(job, **{name: value for name, value in usual.items() if getattr(job, name) is None})
+
+
 @dataclass(frozen=True)
 class PerGpu:
     """What falls to one GPU of the mean pipeline stage, under one layout or each of a grid.
@@ -85,7 +96,7 @@ class PerGpu:
     stack: Stack
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "job", self.stack.completed(self.job))
+        object.__setattr__(self, "job", with_usual_settings(self.job, self.stack))
 
     @property
     def model(self) -> Model:
@@ -250,6 +261,15 @@ class PerGpu:
         """Returns the bytes that a matmul reads for each weight of a layer's matrix."""
         return self.job.operands.weight_itemsize if self.quantizes(matrix) else self.job.itemsize
 
+    def buffer_room(self, block: Sublayer) -> Amount:
+        """Returns the rows that a sublayer's buffers have room for, over the rows that they usually hold.
+
+        Without dropping, all the expert-parallel GPUs' tokens may choose as many of one GPU's experts as they can.
+        """
+        if not (block.routed and self.job.dropless) or self.stack.eager:
+            return 1
+        return np.minimum(self.layout.ep, self.model.experts / self.model.top_k)
+
     @cached_property
     def gathered_tokens(self) -> Amount:
         """The tokens that the `all_gather` kernel brings to each expert-parallel GPU, and 0 under any other."""
@@ -344,6 +364,3 @@ class PerGpu:
     def kinds(self) -> tuple[bool, ...]:
         """The values of `routed` that this model has weights for."""
         return (False, True) if self.model.moe_layers else (False,)
-
-
-Share = PerGpu

@@ -12,10 +12,10 @@ from ..units import Amount
 from ..workload.job import STATE_BYTES, Job
 from ..workload.layout import Layout
 from ..workload.schedules import in_flight
-from .elementwise import copies, elementwise, loss
+from .elementwise import copies, elementwise, loss, unused_rows
 from .matmuls import cores, matmuls
 from .memory import memory
-from .share import PerGpu
+from .share import PerGpu, with_usual_settings
 from .traffic import activation_traffic, traffic
 from .update import update_kernels, update_workspace
 
@@ -25,11 +25,13 @@ from .update import update_kernels, update_workspace
 def with_runtime(ledger: Ledger, job: Job, layout: Layout, stack: str | Stack = "jax") -> Ledger:
     """Applies the settings that change how a step is run, and not what it computes, to a ledger from any source.
 
-    Those are CUDA graphs, DeepEP, TP overlap, DualPipe's twin stages and offloading.
+    Those are CUDA graphs, dropless buffers, DeepEP, TP overlap, DualPipe's twin stages and offloading.
     """
-    job = load_stack(stack).completed(job)
+    job = with_usual_settings(job, load_stack(stack))
     if job.cuda_graphs:
         ledger = replace(ledger, cuda_graphs=True)
+    if job.dropless and job.model.experts:
+        ledger = _with_dropless_buffers(ledger, PerGpu(job, layout, load_stack(stack)))
     if job.ep_kernel == "deepep" and job.model.experts:
         ledger = replace(ledger, collectives=tuple(_by_deepep(move, job) for move in ledger.collectives))
     if layout.tp_overlap:
@@ -43,6 +45,16 @@ def with_runtime(ledger: Ledger, job: Job, layout: Layout, stack: str | Stack = 
     if np.count_nonzero(layout.offloads("activations")):
         ledger = _offload_activations(ledger, layout)
     return ledger
+
+
+def _with_dropless_buffers(ledger: Ledger, local: PerGpu) -> Ledger:
+    """The built-in step's buffers hold an even share of the tokens, so the formulas add the room for the rest."""
+    unused = (kernel for kernel in unused_rows(local) if np.count_nonzero(kernel.count))
+    if ledger.source == "formula":  # its memory has the room already
+        return replace(ledger, kernels=(*ledger.kernels, *unused))
+    roomy, even = memory(local), memory(replace(local, job=replace(local.job, dropless=False)))
+    held = {part: size + float(roomy[part] - even[part]) for part, size in ledger.memory.items()}
+    return replace(ledger, kernels=(*ledger.kernels, *map(plain, unused)), memory=held)
 
 
 def _by_deepep(collective: Collective, job: Job) -> Collective:

@@ -46,9 +46,15 @@ def there_and_back(forward: Collective, runs: Runs, times: Amount = 1) -> Iterat
             yield forward.changed(kind=kind, phase="backward", count=count * times)
 
 
-def in_transit(local: PerGpu, stored: Stored) -> Amount:
-    """Returns the size of some weights as they travel, in elements of the activations' dtype."""
-    return stored.trained + stored.frozen_bytes / local.job.itemsize
+def in_transit(local: PerGpu, stored: Stored, *, in_layers: bool = True) -> Amount:
+    """Returns the size of some weights as they travel, in elements of the activations' dtype.
+
+    The layers' weights may be quantized first: to one byte, or to two 4-bit copies, by rows and by columns.
+    """
+    job = local.job
+    by_tensor = job.quantized and not job.operands.block and local.stack.gathers_quantized
+    narrow = in_layers and not job.lora and (by_tensor or job.precision == "fp4")
+    return stored.trained / (job.itemsize if narrow else 1) + stored.frozen_bytes / job.itemsize
 
 
 def reduction(local: PerGpu, gather: Collective, kind: str, params: Amount, count: Amount) -> Collective:
@@ -89,7 +95,7 @@ def for_each_use(local: PerGpu) -> Iterator[Collective]:
     for name, part, table in tables(local):
         # On one stage, a tied table is still there from the embedding.
         needed = gathers & (layout.pp > 1) if local.model.tied and part == "head" else gathers
-        weights = _from_shards(local, f"{name} weights", in_transit(local, table), local.end_runs * needed, part)
+        weights = _from_shards(local, f"{name} weights", in_transit(local, table, in_layers=False), local.end_runs * needed, part)
         yield weights
         if not local.job.lora:
             yield reduction(local, weights, "reduce-scatter", table.trained, local.end_runs * local.scatters)
@@ -133,10 +139,13 @@ def once_a_step(local: PerGpu) -> Iterator[Collective]:
 
         axes, replicas = "dp cp tp" if routed else "dp cp", local.weight_groups[routed][1]
         params, spread = stored.trained / local.shards(routed)[0], 1 * (layout.zero == 1)
-        shard = move(local, name, "all-gather", axes, params, replicas, overlap="async", part="step", count=spread)
-        yield shard
-        yield reduction(local, shard, "reduce-scatter", params, spread)
-        yield reduction(local, shard, "all-reduce", params, 1 - spread)
+        buffers = 1
+        if not local.stack.buckets_gradients:
+            buffers = sum(block.held * len(block.matrices) for block in local.blocks if block.routed == routed)
+        shard = move(local, name, "all-gather", axes, in_transit(local,Stored(params)) / buffers, replicas, overlap="async", part="step")
+        yield shard.changed(count=spread * buffers)
+        yield reduction(local, shard, "reduce-scatter", params / buffers, spread * buffers)
+        yield reduction(local, shard, "all-reduce", params / buffers, (1 - spread) * buffers)
 
 
 def unsplit_gradients(local: PerGpu) -> Collective:
@@ -392,7 +401,7 @@ def _fetched(
 ) -> Iterator[Collective]:
     layout = local.layout
     shards = np.where(layout.zero == 2, 1, local.shards(routed)[0])
-    size, count = in_transit(local, stored) / shards, local.end_runs * uses * layout.spmd_pipeline
+    size, count = in_transit(local, stored, in_layers=part == "layers") / shards, local.end_runs * uses * layout.spmd_pipeline
     weights = move(local, f"{name} weights", "all-gather", "pp", size, overlap="async", part=part, count=count)
     yield weights
     if part == "layers":

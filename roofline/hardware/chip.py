@@ -4,7 +4,7 @@ import math
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,54 +12,41 @@ import numpy as np
 from ..io import DATA
 from ..ledger import Kernel
 from ..units import GB, Amount
-from ..workload.formats import is_quantized
-
-# Families of chips that share their efficiencies and latencies. They are data: see architectures.toml.
-
 
 ARCHITECTURES: dict[str, Any] = tomllib.loads((DATA / "architectures.toml").read_text(encoding="utf-8"))
-FITTED_CHIPS: dict[str, Any] = tomllib.loads((DATA / "fitted_chips.toml").read_text(encoding="utf-8"))
+TERA = 1e12
+VECTOR_SHARE = 1 / 16  # of the bf16 peak, for a file that gives no fp32 rate
+UNMEASURED_ERROR = 0.4  # the least range of a step time on a chip that has no measured run
 
 
-class Constants(NamedTuple):
-    """What is taken to hold of one architecture, under the keys that fitted.toml uses."""
+class ArchitectureConstants(NamedTuple):
+    """The efficiencies and latencies of one family of chips, under the keys that fitted.toml uses."""
 
     kernels: dict[str, Any]
     network: dict[str, Any]
-    time_error: float | None = None  # of step times on it, where runs of its own were left out of a fit to tell
 
 
 def architecture(compute_capability: str) -> str:
     """Returns the latest architecture that a compute capability such as "9.0" has reached."""
     major = int(compute_capability.partition(".")[0])
-    firsts = {name: each["from_capability"] for name, each in ARCHITECTURES.items() if "from_capability" in each}
+    firsts = {name: entry["from_capability"] for name, entry in ARCHITECTURES.items() if "from_capability" in entry}
     return max((name for name in firsts if firsts[name] <= major), key=firsts.__getitem__)
 
 
-def constants_of(name: str, fitted: dict[str, Any]) -> Constants:
+def constants_of(name: str, fitted: dict[str, Any]) -> ArchitectureConstants:
     """Returns an architecture's constants: those of the one that it is like, then its stated ones, then its fitted.
 
     Args:
         name: An entry of architectures.toml.
-        fitted: The contents of fitted.toml. Under "chips" it may have others for those of fitted_chips.toml.
+        fitted: The contents of fitted.toml.
     """
-    stated, own_fit = ARCHITECTURES[name], fitted.get("chips", FITTED_CHIPS).get(name, {})
-    if "like" in stated:
-        like = constants_of(stated["like"], fitted)
-    else:
-        like = Constants(fitted["kernels"] | fitted["architectures"][name], fitted["network"])
-    return Constants(
-        like.kernels | stated.get("kernels", {}) | own_fit.get("kernels", {}),
-        like.network | stated.get("network", {}) | own_fit.get("network", {}),
-        own_fit.get("time_error", like.time_error),
+    stated = ARCHITECTURES[name]
+    shared = ArchitectureConstants(fitted["kernels"], fitted["network"])
+    like = constants_of(stated["like"], fitted) if "like" in stated else shared
+    return ArchitectureConstants(
+        like.kernels | stated.get("kernels", {}) | fitted["architectures"].get(name, {}),
+        like.network | stated.get("network", {}) | fitted["networks"].get(name, {}),
     )
-
-
-TERA = 1e12
-VECTOR_SHARE = 1 / 16  # of the bf16 peak, for a file that gives no fp32 rate
-LEAST_GROUPED_SIDE = 1024  # in the runs that `grouped_ramp` is fitted to, so it is not stretched to smaller ones
-WIDENING = 1.5  # of an architecture's range, for a chip of it that has no measured run
-UNMEASURED_ERROR = 0.4  # the least range of such a chip: twice that of most measured ones
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +69,6 @@ class Gpu:
     fp4_flops: float = 0.0
     int8_flops: float = 0.0
     measured: bool = True  # false where no measured run stands behind its efficiencies, which are another chip's
-    time_error: float | None = None  # of its step times, as a share, where that is not the stack's own
 
     # Fitted to measurements, unless the cluster's file gives them.
     matmul_efficiency: float  # share of the peak that a large matmul reaches in a short benchmark
@@ -94,7 +80,7 @@ class Gpu:
     ramp_depth: float  # a matmul tile's set-up and write-back, as extra depth of the contraction
     tail_waves: float  # the part of a wave of tiles that a matmul leaves idle
     power_exponent: float = 1 / 3  # of the clock in the power limit: a cube root while voltage can fall, then 1
-    grouped_ramp: float = 0.0  # the least side at which a grouped matmul reaches half the rate of a dense one
+    kernel_age: int = 1  # generations since Ampere, for which FlashAttention-2 and its kin were written
     tiles_collectives: bool = False  # its compiler cuts gathers and scatters into pieces that run beside the matmuls
 
     def __post_init__(self) -> None:
@@ -115,31 +101,29 @@ class Gpu:
         """Returns the peak FLOP/s of matmuls with operands of an XLA dtype. One that the chip lacks is widened."""
         if dtype.startswith("f4"):
             return self.fp4_flops or self.fp8_flops or self.bf16_flops
-        if is_quantized(dtype):
-            return (self.fp8_flops if dtype.startswith("f8") else self.int8_flops) or self.bf16_flops
+        if dtype.startswith("f8"):
+            return self.fp8_flops or self.bf16_flops
+        if dtype in ("s8", "u8", "s4", "u4"):
+            return self.int8_flops or self.bf16_flops
         # Wider operands run as TF32, at half the rate. A TPU rounds them to bf16.
         return self.bf16_flops if dtype in ("bf16", "f16") or self.mxu > 1 else self.bf16_flops / 2
 
+    @property
+    def time_error(self) -> float:
+        """The least share by which a step time on it is uncertain, whatever the software."""
+        return 0.0 if self.measured else UNMEASURED_ERROR
+
     def extra_work(self, kernel: Kernel) -> Amount:
-        """Returns the factor by which this kind of chip stretches a kernel's arithmetic. It is 1 on NVIDIA's GPUs."""
-        if not kernel.shape or kernel.kind == "other":
-            return 1
-        factor = self.padding(kernel.shape)
-        if kernel.grouped and np.any(self.grouped_ramp):
-            # Rows are sorted, fetched and masked for each expert, which weighs most where the matrices are small.
-            least_side = np.maximum(reduce(np.minimum, kernel.shape[1:]), LEAST_GROUPED_SIDE)
-            factor = factor * (1 + self.grouped_ramp / least_side)
-        return factor
+        """Returns the FLOPs that a kernel takes on this chip, over those that it needs. It is 1 on a GPU.
 
-    def padding(self, shape: tuple[Amount, Amount, Amount, Amount]) -> Amount:
-        """Returns the FLOPs that a product of (batch, m, n, k) takes on this chip, over those that it needs.
-
-        A systolic array holds a square of one operand while the other streams past. So the contraction is padded to
-        its side, and so is m or n, whichever loses less.
+        A TPU's systolic array holds a square of one operand while the other streams past. So the contraction k is
+        padded to its side, and so is m or n, whichever loses less.
         """
-        if self.mxu == 1:
+        if self.mxu == 1 or not kernel.shape or kernel.kind == "other":
             return 1
-        m, n, k = (np.ceil(np.maximum(size, 1) / self.mxu) * self.mxu / np.maximum(size, 1) for size in shape[1:])
+        m, n, k = (
+            np.ceil(np.maximum(size, 1) / self.mxu) * self.mxu / np.maximum(size, 1) for size in kernel.shape[1:]
+        )
         return k * np.minimum(m, n)
 
 
@@ -177,7 +161,6 @@ def build_gpu(table: dict[str, Any], fitted: dict[str, Any], presets: Iterable[d
         watts=table.get("watts", math.nan),
         rated_watts_per_tflops=powered["watts"] / powered["bf16_tflops"],
         measured=measured,
-        time_error=constants.time_error if measured else max(UNMEASURED_ERROR, WIDENING * (constants.time_error or 0)),
         **(constants.kernels | own_efficiencies),
     )
 

@@ -1,13 +1,15 @@
 """What differs between software stacks: a few plain facts, and a few fitted constants."""
 
 import tomllib
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..errors import unknown
 from ..io import DATA
-from ..workload.job import Job
+
+if TYPE_CHECKING:
+    from .stack_file import Evidence
 
 FITTED: dict[str, Any] = tomllib.loads((DATA / "fitted.toml").read_text(encoding="utf-8"))
 _PROFILES: dict[str, Any] = tomllib.loads((DATA / "stacks.toml").read_text(encoding="utf-8"))
@@ -36,6 +38,9 @@ class Stack:
     scatters_hops: bool = False  # without `sp`, each tp rank still sends only its slice to the next stage
     recomputes_cheaply: bool = False  # it recomputes norms, activations and MLA's heads, whatever `remat` keeps
     overlaps_dispatch: bool = False  # an interleaved pipeline sends one chunk's tokens to experts beside another's work
+    gathers_quantized: bool = False  # with one scale a tensor, weights are quantized before they are gathered
+    buckets_gradients: bool = True  # or else data parallelism has a collective for each weight matrix
+    unknown_trainer: bool = False  # it stands for a class of trainers, so no published run is of this one
     headroom: float = 0.0  # memory that its allocator reserves and cannot use, as a share of what is held
 
     # Its usual values of settings that a job or a layout leaves open.
@@ -56,47 +61,50 @@ class Stack:
     recompute_launches: float = 1.0  # a recomputed kernel's host time, over any other's
     fp8_launches: float = 0.0  # host time to keep an fp8 matmul's scales, in launches
     expert_launches: float = 0.0  # host time for each expert of a grouped matmul, in launches
+    grouped_passes: float = 0.0  # HBM passes over a grouped matmul's rows, to sort, pad and mask them
+    stall_s: float = 0.0  # that a ring loses at each node in a running job, beyond a benchmark's hop
     straggling: float = 0.0  # share of an eager step lost to the slowest host, for each doubling of the GPUs
 
     # No training run needs these. They serve serving engines, other chips and profiles of your own.
     matmul: float = 1.0  # rate of its matmuls, over the GPU's sustained rate
+    fusions: float = 1.0  # takes the place of `elementwise` for a user's own compiled program
     fp8: float = 1.0  # the same for its fp8 matmuls, over that
     experts: float = 1.0  # rate of grouped matmuls, over dense ones of the same shape
     network: float = 1.0  # bandwidth in a running job, over that of nccl-tests
     slowdown: float = 1.0  # of the whole step, for what no other constant explains
+    memory: float = 1.0  # its peak of memory, over the ledger's
     step_s: float = 0.0  # an eager host's work between steps
     one_shot: float | None = None  # latency of a collective that is sent straight to every peer, over NCCL's
+    evidence: "Evidence | None" = None  # the user's own steps that a stack file was fitted to
+
+    @property
+    def shipped(self) -> str:
+        """Its own name or, for a stack file, that of the shipped stack which the file is like."""
+        return self.name if self.name in STACKS else self.like
 
     @property
     def profile(self) -> str:
         """The name of the shipped profile that it is, or that it starts from."""
         return self.like or self.name
 
-    def completed(self, job: Job) -> Job:
-        """Returns the job with this stack's usual value for each setting that it leaves open."""
-        usual: dict[str, Any] = {"fused_loss": self.fused_loss, "grad_dtype": self.grad_dtype}
-        usual["ep_kernel"] = self.ep_kernel if job.dispatch == "gather" else "all_to_all"
-        return _with_usual(job, *usual.items())
-
     def overlaps_tp(self, attention: str) -> bool:
         """Returns the usual value of `tp_overlap` for a job whose attention is `flash` or `naive`."""
         return self.tp_overlap and attention == "flash"
 
 
-@lru_cache(maxsize=64)  # a search asks for the same job many times, and a job caches its own counts
-def _with_usual(job: Job, *usual: tuple[str, Any]) -> Job:
-    return replace(job, **{name: value for name, value in usual if getattr(job, name) is None})
-
-
-def load_stack(stack: "str | Stack", fitted: dict[str, Any] = FITTED) -> Stack:
-    """Returns the profile with this name. A `Stack` is returned as it is.
+def load_stack(stack: "str | Path | Stack", fitted: dict[str, Any] = FITTED) -> Stack:
+    """Returns the profile with this name, or that of a stack file. A `Stack` is returned as it is.
 
     Args:
-        stack: One of `STACKS`, such as "megatron".
+        stack: One of `STACKS`, such as "megatron", or the path of a TOML file.
         fitted: The tables of fitted.toml. `training` has what stacks share, and `stacks` where each one differs.
     """
     if isinstance(stack, Stack):
         return stack
+    if (stack := str(stack)).lower().endswith(".toml"):
+        from .stack_file import read_stack_file
+
+        return read_stack_file(stack)
     if stack not in STACKS:
         raise unknown("stack", stack, STACKS)
     facts = STACKS[stack]

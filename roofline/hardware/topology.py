@@ -160,8 +160,10 @@ class OnSwitches(Placement):
         size, units = spans[0], spans[index]  # the units that this level joins: GPUs, then domains, then pods
         members = size / units  # the group's GPUs in each unit, whose links it can all use
         siblings = size / spans[1] if index == 0 else units
-        if kind == "all-to-all" and index == 0:  # merged copies are handed out over NVLink when they arrive
-            return (siblings - 1) / (size if copies == 1 else siblings)
+        if kind == "all-to-all" and index == 0 and copies == 1:
+            return (siblings - 1) / size
+        if kind == "all-to-all" and index == 0:  # a token is handed out over NVLink, once to each GPU that it is for
+            return (siblings - 1) / siblings * size * (1 - (1 - 1 / size) ** copies) / copies
         if kind == "all-to-all":  # a token goes to each other unit that one of its copies is bound for
             reached = 1 - (1 - 1 / units) ** copies
             return (units - 1) * reached / copies

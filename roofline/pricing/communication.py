@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -40,10 +40,11 @@ class Network:
         mesh: The size of each axis, outermost first. With arrays for sizes, every figure is an array.
         ideal: Whether to assume peak rates, the best algorithms and no latency, as the scaling book does.
         speed: The bandwidth in a running job, over that in a benchmark.
+        stall_s: The seconds that a ring loses at each domain in a running job.
     """
 
-    def __init__(self, cluster: Cluster, mesh: Mesh, *, ideal: bool = False, speed: Amount = 1.0) -> None:
-        self.cluster, self.ideal, self.speed = cluster, ideal, speed
+    def __init__(self, cluster: Cluster, mesh: Mesh, *, ideal: bool = False, speed: Amount = 1.0, stall_s: Amount = 0.0) -> None:
+        self.cluster, self.ideal, self.speed, self.stall_s = cluster, ideal, speed, stall_s
         self.placement = cluster.place(mesh)
         self._rates: dict[tuple[int, str, int], tuple[Groups, Rates]] = {}
 
@@ -87,6 +88,9 @@ class Network:
     def _latency_s(self, collective: Collective) -> Amount:
         size, domains = self.spans(collective.groups)[:2]
         start_s = self.cluster.collective_launch_s + (domains > 1) * self.cluster.scale_out_launch_s
+        if np.any(self.stall_s):
+            ring = collective.kind in ("all-gather", "reduce-scatter")
+            start_s = start_s + self.stall_s * (domains - 1 if ring else 2 * np.log2(domains))
         return (start_s + self.placement.hops_s(collective.kind, collective.groups)) * (size > 1)
 
 
@@ -182,13 +186,15 @@ class Stretches:
     @cached_property
     def network(self) -> Network:
         """The cluster's network, as this ledger's mesh sits on it."""
-        return Network(self.cluster, self.ledger.mesh, ideal=self.ideal, speed=self.stack.network)
+        return Network(self.cluster, self.ledger.mesh, ideal=self.ideal, speed=self.stack.network, stall_s=self.stack.stall_s)
 
     @cached_property
     def rooflines(self) -> list[Roofline]:
         """The times of one run of each kernel, in the ledger's order."""
-        gpu, kernels = self.cluster.gpu, self.ledger.kernels
-        return [ideal_roofline(each, gpu) if self.ideal else roofline(each, gpu, self.stack) for each in kernels]
+        gpu, stack, kernels = self.cluster.gpu, self.stack, self.ledger.kernels
+        if self.ledger.own_program and not stack.eager:  # its bytes are all counted
+            stack = replace(stack, elementwise=stack.fusions)
+        return [ideal_roofline(kernel, gpu) if self.ideal else roofline(kernel, gpu, stack) for kernel in kernels]
 
     @cached_property
     def kernel_s(self) -> list[Amount]:

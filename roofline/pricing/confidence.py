@@ -1,66 +1,105 @@
-"""How far a price can be trusted: the range of its time, and the band in which its memory is tight.
+"""How far a price can be trusted: the likely range of its step time, and the band in which its memory is tight.
 
-Both come from the errors on published runs whose source was left out of the fit.
+`python -m experiments.refit` sets both from the errors on published runs. docs/accuracy.md has the evidence.
 """
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Literal
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
 
 from ..hardware.stack import FITTED
+from .calibrated import calibrated_range
 from .step import Price
 
 Verdict = Literal["yes", "tight", "no"]
 
-TOO_CLOSE: float = FITTED["error"]["ranking"]  # two layouts of one job within this share of each other are a tie
-TRAITS = ("any", "model_parallel", "mixture", "fp8", "blackwell", "host_bound", "unknown_trainer")
+TOO_CLOSE: float = FITTED["ranking"]["too_close"]  # two layouts of one job within this share of each other are a tie
+LEAST_MEMORY_ERROR = 0.1  # nine in ten compiled steps lie within this share of the formulas' memory
+_NARROWED = "`meshlens calibrate --runs` narrows it, from a few measured steps of your own."
 
 
-def traits(price: Price) -> list[str]:
-    """Returns those of `TRAITS` that one layout's job has. Each is a way in which a prediction can go wrong."""
-    ledger, stack = price.ledger, price.stack
-    has = {
-        "any": True,
-        "model_parallel": any(ledger.mesh.get(axis, 1) > 1 for axis in ("tp", "pp", "cp")),
-        "mixture": _is_mixture(price),
-        "fp8": any(each.dtype.startswith("f8") for each in ledger.kernels),
-        "blackwell": price.cluster.gpu.architecture == "blackwell",
-        "host_bound": price.host_bound,
-        "unknown_trainer": stack.name == "generic" or bool(stack.like),
-    }
-    return [trait for trait in TRAITS if has[trait]]
+class TimeRange(NamedTuple):
+    """A step time t likely lies from t / (1 + faster) to t × (1 + slower).
+
+    Attributes:
+        basis: A sentence that says what evidence the range rests on.
+    """
+
+    faster: float
+    slower: float
+    basis: str = ""
 
 
-def range_error(own_traits: Iterable[str], added: Mapping[str, float]) -> float:
-    """Returns a job's error, as a share. What each trait adds is independent, so the logarithms add in quadrature."""
-    return math.expm1(math.hypot(*(added[trait] for trait in own_traits)))
+def is_moe(price: Price) -> bool:
+    """Returns whether the step routes tokens to experts."""
+    ledger = price.ledger
+    in_kernels = any(kernel.grouped or kernel.name == "routing" for kernel in ledger.kernels)
+    return in_kernels or any(collective.axes == ("ep",) for collective in ledger.collectives)
+
+
+def platform(price: Price) -> str:
+    """Returns the software and the hardware whose published runs bear on a price, such as `jax on hopper`."""
+    return f"{price.stack.profile} on {price.cluster.gpu.architecture}"
+
+
+def range_case(price: Price, well_measured: Collection[str]) -> str:
+    """Returns which of the three ranges in fitted.toml a price gets.
+
+    Args:
+        price: One layout on its cluster and stack.
+        well_measured: The platforms on which several sources have measured dense models.
+    """
+    if price.stack.unknown_trainer:
+        return "unknown"
+    return "familiar" if platform(price) in well_measured and not (is_moe(price) or price.host_bound) else "varied"
+
+
+def time_range(price: Price) -> TimeRange:
+    """Returns the range that holds four in five real step times, for one layout.
+
+    It is that of the price's case, at least that of a chip with no measured run, and wider by the error of the route
+    that filled the ledger.
+    """
+    if price.ideal:
+        return TimeRange(0.0, 0.0)
+    case = range_case(price, FITTED["range"]["well_measured"])
+    least, route = price.cluster.gpu.time_error, price.ledger.time_error
+    faster, slower = (math.hypot(max(FITTED["range"][case][side], least), route) for side in ("faster", "slower"))
+    if price.stack.evidence:
+        return TimeRange(*calibrated_range(price, price.stack.evidence, (faster, slower)))
+    return TimeRange(faster, slower, f"{_basis(price, case)} {_NARROWED}")
+
+
+def _basis(price: Price, case: str) -> str:
+    stack, gpu = price.stack, price.cluster.gpu
+    if case == "unknown":
+        return "The range is wide, and leans slower, because no published run stands behind this trainer."
+    if case == "familiar" and gpu.measured:
+        return f"The range rests on published runs of the {stack.profile} stack on chips like the {gpu.name}."
+    if not gpu.measured or platform(price) not in FITTED["range"]["well_measured"]:
+        return (
+            f"The range is wide because few published runs, or none, have the {stack.profile} stack on the {gpu.name}."
+        )
+    steps = "MoE steps" if is_moe(price) else "steps that wait for kernel launches"
+    return f"The range is wide because {steps} vary much between trainers and their releases."
 
 
 def time_error(price: Price) -> float:
-    """Returns the share e for which one layout's step time t has the range from t / (1 + e) to t × (1 + e).
-
-    About four in five published runs of the same kind lie in that range. A chip with errors of its own can widen it.
-    """
-    if price.ideal:
-        return 0.0
-    priced = max(range_error(traits(price), FITTED["error"]), price.cluster.gpu.time_error or 0.0)
-    return math.hypot(priced, price.ledger.time_error)
+    """Returns the wider side of `time_range`, as a share."""
+    return max(time_range(price)[:2])
 
 
 def memory_kind(price: Price) -> str:
-    """Returns the kind of job whose runs say how far its memory can be trusted, such as `jax mixture`."""
-    return (price.stack.like or price.stack.name) + " mixture" * _is_mixture(price)
+    """Returns the kind of job whose runs say how far its memory can be trusted, such as `jax moe`."""
+    name = "generic" if price.stack.unknown_trainer else price.stack.profile
+    return f"{name} moe" if is_moe(price) else name
 
 
-def memory_error(price: Price) -> float:
-    """Returns the share by which real memory passes the predicted, in one of five runs of the same kind."""
-    errors = FITTED["memory_error"]
-    return math.hypot(errors.get(memory_kind(price), errors["any"]), price.ledger.memory_error)
-
-
-def _is_mixture(price: Price) -> bool:
-    ledger = price.ledger
-    return any(each.grouped for each in ledger.kernels) or any(each.axes == ("ep",) for each in ledger.collectives)
+def memory_error(price: Price, bands: Mapping[str, float] = FITTED["memory_error"]) -> float:
+    """Returns the share by which real memory may pass the predicted. A user's own program hides no trainer's habits."""
+    kind = "" if price.ledger.own_program else memory_kind(price)
+    band = max(bands.get(name, LEAST_MEMORY_ERROR) for name in (kind, kind.removesuffix(" moe")))
+    return math.hypot(band, price.ledger.memory_error)
 
 
 def tight_bytes(price: Price) -> float:
@@ -68,14 +107,18 @@ def tight_bytes(price: Price) -> float:
     return price.capacity_bytes / (1 + memory_error(price))
 
 
-def fit_verdict(price: Price, memory_margin: float = 0.0) -> Verdict:
+def fit_verdict(
+    price: Price, memory_margin: float = 0.0, bands: Mapping[str, float] = FITTED["memory_error"]
+) -> Verdict:
     """Returns whether one layout fits, or `tight` if its memory is too near the capacity, on either side, to tell.
 
     Args:
         price: The layout on its cluster.
         memory_margin: The share of the GPU's memory that has to stay free.
+        bands: For each `memory_kind`, the share by which real memory may pass the predicted.
     """
     needed = price.memory_bytes + memory_margin * price.cluster.gpu.memory_bytes
-    if needed <= tight_bytes(price):
+    if needed * (1 + memory_error(price, bands)) <= price.capacity_bytes:
         return "yes"
-    return "tight" if needed <= price.capacity_bytes * (1 + FITTED["memory_error"]["median"]) else "no"
+    over = math.hypot(LEAST_MEMORY_ERROR, price.ledger.memory_error)
+    return "tight" if needed <= price.capacity_bytes * (1 + over) else "no"

@@ -14,13 +14,14 @@ import numpy as np
 from ..ledger import Kernel
 from ..units import GB, Amount
 from ..workload.schedules import ceil_div, ticks, waiting_s
-from . import host
 from .communication import PHASES, TINY, ByOverlap, Stretches, phase_of, soft_max, total
+from .kernels import launches
 
 RESERVED_BYTES = 1.5 * GB  # the CUDA context, NCCL's buffers and library workspaces
 HOST_LINK_EFFICIENCY = 0.8  # PCIe's packet headers and flow control
 LOOP_BODY_WINDOW = 0.65  # the share of a loop body's kernels that XLA's GPU scheduler can put beside its collectives
 PHASE_SHARES = {"forward": 1 / 3, "backward": 2 / 3}  # of the layers' time
+POWER_ALONE, POWER_IN_STEP = 4, 2.5  # p of the p-norm of GPU time and launch time: equal times cost 19%, and 32%
 USUAL_RIDGE = 300  # FLOPs that take as long as a byte of HBM traffic, on any recent chip to within a factor of two
 
 ByStretch = dict[tuple[str, str], Amount]  # seconds a step, by part and phase
@@ -90,7 +91,11 @@ class Price(Stretches):
 
     @cached_property
     def _overlapped(self) -> _Overlapped:
-        """Traffic hides behind its own stretch, copies behind their phase, and once-a-step traffic behind the rest."""
+        """Computes the exposed communication time.
+
+        Per-layer collectives overlap with kernels of the same part and phase, host transfers with their whole phase,
+        and per-step collectives with the time that remains.
+        """
         stack, scheduled = self.stack, self.ledger.scheduled
         side_by_side = np.maximum if scheduled else soft_max  # a schedule has already said what is uneven
         exposed_s: dict[tuple[str, str], ByOverlap] = {}
@@ -112,16 +117,19 @@ class Price(Stretches):
         return _Overlapped(exposed_s, elapsed_s, total(offload_s.values()))
 
     def _paced_s(self, gpu_s: ByStretch, *, with_traffic: bool = True) -> ByStretch:
-        """The same times, once the GPU has waited for an eager stack's host.
+        """Adds the GPU's wait for kernel launches under an eager stack.
 
-        One pace holds for all phases, so they get fixed shares of its time. Blocking traffic comes on top of it.
+        GPU time and CPU launch time combine by a p-norm. Both jitter, so the result exceeds their maximum, and most
+        under tensor parallelism, where every GPU waits for the latest CPU. Blocking collectives come on top. One pace
+        holds for all phases, so they get fixed shares of it.
         """
         if not self._launched_by_host:
             return gpu_s
         layers = (stretch for (part, _), stretch in self._stretches.items() if part == "layers" and with_traffic)
         blocking_s = total(stretch.traffic_s.get("blocking", 0) for stretch in layers)
         queued_s = np.maximum(_of_part(gpu_s, "layers") - blocking_s, 0)
-        layers_s = host.paced_s(queued_s, self._host_s, in_step=self.ledger.mesh.get("tp", 1) > 1) + blocking_s
+        power = np.where(self.ledger.mesh.get("tp", 1) > 1, POWER_IN_STEP, POWER_ALONE)
+        layers_s = (queued_s**power + self._host_s**power) ** (1 / power) + blocking_s
         # The GPU waits while the host prepares a microbatch and its loss, which is about one more layer's work.
         # The ledger of a user's program does not count its layers.
         depth = self.ledger.pipeline.layers
@@ -137,7 +145,9 @@ class Price(Stretches):
 
     @cached_property
     def _host_s(self) -> Amount:
-        return host.launches(self.ledger, self.stack) * self.stack.dispatch_s
+        """The CPU's seconds a step for the layers. That is mostly Python and autograd, so collectives add none."""
+        kernels = (kernel for kernel in self.ledger.kernels if kernel.part == "layers")
+        return total(kernel.count * launches(kernel, self.stack) for kernel in kernels) * self.stack.dispatch_s
 
     @property
     def host_bound(self) -> Amount:
@@ -238,7 +248,7 @@ class Price(Stretches):
     @cached_property
     def memory_bytes(self) -> Amount:
         """The bytes that a GPU holds at the peak, with what is offloaded and finds no room on the host."""
-        held = total(self.ledger.memory.values())
+        held = total(self.ledger.memory.values()) * self.stack.memory
         return held + np.maximum(self.ledger.host_bytes - self.cluster.host_memory_bytes, 0)
 
     @property

@@ -58,6 +58,8 @@ class Job:
         fused_loss: Whether the cross-entropy is one kernel that keeps no fp32 copy of the logits. By default it is
             what the stack usually does.
         cuda_graphs: Whether an eager stack replays captured graphs, so that the CPU does not launch each kernel.
+        dropless: Whether no token is ever dropped. XLA's shapes are static, so under expert parallelism its buffers
+            then have room for the worst routing.
     """
 
     model: Model
@@ -78,6 +80,7 @@ class Job:
     ep_kernel: str | None = None
     fused_loss: bool | None = None
     cuda_graphs: bool = False
+    dropless: bool = False
 
     def __post_init__(self) -> None:
         choices = {"precision": PRECISIONS, "attention": ATTENTIONS, "dispatch": DISPATCHES, "optimizer": OPTIMIZERS}
@@ -96,6 +99,8 @@ class Job:
             raise InputError(f"--fp8_scaling is for fp8, and the precision is {self.precision}. Add --precision=fp8.")
         if self.dispatch == "einsum" and self.ep_kernel not in (None, "all_to_all"):
             raise InputError(f"--ep_kernel={self.ep_kernel} does not go with --dispatch=einsum. Leave one of them out.")
+        if self.dropless and (self.dispatch == "einsum" or self.capacity_factor != 1):
+            raise InputError("--dropless gives experts no capacity. Leave out --capacity_factor and --dispatch.")
         self._check_lora()
 
     def _check_lora(self) -> None:

@@ -14,8 +14,7 @@ from meshlens.roofline.workload.models.layers import Matrix
 from meshlens.roofline.workload.parameters import LORA_TARGETS, adapters
 
 from .placement import Placement
-from .quantize import DTYPES, quantized_matmul, saved_quantized
-from .quantize import contract as contract
+from .quantize import DTYPES, contract, quantized_matmul, saved_quantized
 
 EPSILON = 1e-5
 

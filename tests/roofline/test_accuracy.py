@@ -11,13 +11,14 @@ import pytest
 from scipy.stats import spearmanr
 
 import meshlens
+from experiments.refit.__main__ import refit
 from experiments.refit.constants import ALL
-from experiments.refit.solver import Prior, constants, fit, fit_alike, stacked
-from experiments.refit.training import Evidence, Study
+from experiments.refit.ranges import BLIND, Confidence
+from experiments.refit.training import Study
 from meshlens.commands.validate.runs import PUBLISHED, read_published
 from meshlens.commands.validate.scores import by, is_in_range, spearman, summarize
+from meshlens.roofline.fitting import Measurements, PriceBatch, Prior, covering_range, fit_times
 from meshlens.roofline.hardware.stack import FITTED
-from meshlens.roofline.pricing.step import Price
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,7 @@ def runs():
 def test_step_time(published):
     summary = published.summary
     assert summary.runs == 343
-    assert summary.family_mean_error < 0.08
+    assert summary.family_mean_error < 0.07
     assert summary.stacks["jax"].mean_error < 0.06
     assert summary.families["korthikanti22"].mean_error < 0.0365  # Calculon's error on these runs
     assert summary.mean_regret < 0.01
@@ -66,7 +67,7 @@ def test_a_prediction_reads_no_label_or_measurement(tmp_path, published):
 def assert_holds_up(left_out, *, mean_error, regret):
     summary = summarize(left_out)
     assert summary.family_mean_error < mean_error
-    assert max(each.mean_error for each in summary.families.values() if each.runs >= 5) < 0.2
+    assert max(errors.mean_error for errors in summary.families.values() if errors.runs >= 5) < 0.2
     assert summary.mean_regret < regret
     assert summary.fits_right > 0.95
     timed = by("family", (run for run in left_out if run.step_time_s))
@@ -75,49 +76,52 @@ def assert_holds_up(left_out, *, mean_error, regret):
 
 def test_the_shipped_runs_are_predicted_with_their_source_left_out(runs):
     """It needs nothing outside the repository, so it is never skipped."""
-    assert_holds_up(Study(runs, FITTED).left_out, mean_error=0.11, regret=0.03)
+    assert_holds_up(Confidence(Study(runs, FITTED)).left_out, mean_error=0.1, regret=0.03)
 
 
-def test_a_refit_to_all_runs_gives_the_shipped_constants(shared):
-    from experiments.refit.__main__ import study
-
-    fitted = study(shared)
-    assert_holds_up(fitted.left_out, mean_error=0.1, regret=0.03)
+@pytest.mark.slow
+def test_a_refit_to_all_runs_gives_the_shipped_constants_and_meets_the_claims(shared):
+    fitted = refit(shared)
+    assert_holds_up(fitted.left_out, mean_error=0.09, regret=0.03)
     for constant in ALL:
         shipped = reduce(getitem, constant.key, FITTED)
-        assert reduce(getitem, constant.key, fitted.tables) == pytest.approx(shipped, rel=0.1), constant.key
+        assert reduce(getitem, constant.key, fitted.tables) == pytest.approx(shipped, rel=0.05), constant.key
+    newest = [run for run in fitted.left_out if run.family in BLIND["errors"]]
+    assert summarize(newest).family_mean_error < 0.14
+    assert np.mean([np.sqrt(np.divide(*run.predicted_step_time_range_s[::-1])) for run in newest]) < 1.3
+    assert summarize(fitted.left_out).oom_and_warned > 0.9
 
 
 def test_the_manual_lists_every_fitted_constant_with_its_value():
     manual = (Path(__file__).parents[2] / "docs" / "internals" / "constants.md").read_text(encoding="utf-8")
-    listed = dict(re.findall(r"(?m)^\| `([\w.-]+)` \| ([\d.e-]+) \|.*\| [+-][\d.]+ \|$", manual))
-    shipped = {".".join(each.key): reduce(getitem, each.key, FITTED) for each in ALL}
+    listed = dict(re.findall(r"(?m)^\| `([\w.-]+)` \| ([\d.e-]+) \|[^|]*\|$", manual))
+    shipped = {constant.path: reduce(getitem, constant.key, FITTED) for constant in ALL}
     assert {key: float(value) for key, value in listed.items()} == pytest.approx(shipped, rel=0.01)
 
 
-def test_joined_ledgers_have_the_prices_of_their_parts(runs):
-    prices = [run.setup.report().price for run in runs if run.family == "simumax-b200"]
-    together = Price(stacked([price.ledger for price in prices]), prices[0].cluster, prices[0].stack)
-    assert together.step_time_s == pytest.approx([price.step_time_s for price in prices])
+def test_a_batch_has_the_prices_of_its_parts(runs):
+    prices = [run.setup.report().price for run in runs[::4]]
+    (together,) = PriceBatch(prices).step_times_s(lambda price: (price.cluster, price.stack))
+    assert together == pytest.approx([price.step_time_s for price in prices])
 
 
-def test_a_sources_own_bias_cancels_in_its_differences_and_leaving_it_out_removes_it(runs):
-    evidence = Evidence(runs)
-    biased = np.array([run.source == "ultrascale" for run in runs])
-    errors = evidence.errors(evidence.measured_s * np.where(biased, 1.5, 1))
-    assert errors[: len(runs)] == pytest.approx(np.log(1.5) * biased)
-    assert errors[len(runs) :] == pytest.approx(0, abs=1e-12)
-    assert evidence.weights() @ errors > 0
-    assert evidence.weights(without="ultrascale") @ errors == 0
+def test_a_sources_own_bias_cancels_in_its_differences():
+    measured = Measurements([1, 2, 4, 8], ["a-1", "a-1", "b", "b"], ["x", "x", "y", "y"])
+    errors = measured.comparisons(np.array([1.5, 3, 4, 8]))
+    assert errors == pytest.approx([np.log(1.5)] * 2 + [0] * 10, abs=1e-8)
 
 
-def test_both_solvers_recover_a_constant_despite_an_outlier():
-    priors, measured = {("rate",): Prior(1, 10)}, np.array([3] * 9 + [30])
-    offsets = fit(priors, {}, lambda tried: [np.log(tried["rate"] / each) for each in measured], np.ones((1, 10)), 0.01)
-    assert constants(priors, offsets[0], {})["rate"] == pytest.approx(3, rel=0.01)
-    weights = np.array([np.ones(10), measured == 30])
-    offsets = fit_alike(priors, lambda tried: tried - np.log(measured), weights, 0.01, np.zeros((2, 1)), rounds=10)
-    assert np.exp(offsets[:, 0]) == pytest.approx([3, 30], rel=0.01)
+def test_a_fit_withstands_an_outlier_and_a_left_out_source_has_no_say_in_its_own_prediction():
+    measured = Measurements([3] * 9 + [30], [f"usual-{at}" for at in range(9)] + ["odd"])
+    fit = fit_times({"seconds": Prior(1, 10)}, lambda tried: tried["seconds"] * np.ones(10), measured, rounds=12)
+    assert fit.constants["seconds"] == pytest.approx(3, rel=0.03)
+    assert fit.left_out_s == pytest.approx([30] * 9 + [3], rel=0.01)
+    assert fit.left_out["usual"]["seconds"] == pytest.approx(30, rel=0.01)
+
+
+def test_a_range_is_lopsided_as_its_errors_are_and_counts_each_family_once():
+    slower = Measurements([1.5] * 100 + [0.95, *[1] * 3], ["many"] * 100 + list("abcd"))
+    assert covering_range(np.ones(104), slower) == pytest.approx((1 / 0.95 - 1, 0.5))
 
 
 def test_rank_correlation_with_ties():

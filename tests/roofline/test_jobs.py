@@ -224,3 +224,13 @@ def test_each_ep_kernel_moves_its_own_bytes_on_any_stack(stack):
     assert dispatch("all_to_all") == ("all-to-all", 8, 1)
     assert dispatch("deepep") == ("all-to-all", 8, 8)
     assert dispatch("all_gather") == ("all-gather", 16, 1)
+
+
+@pytest.mark.parametrize(("ep", "room"), [(1, 1), (4, 4), (32, 16)])
+def test_dropless_buffers_under_xla_have_room_for_the_worst_routing(ep, room):
+    """With 128 experts and 8 a token, a GPU gets at most all the group's tokens, for as many experts as it has."""
+    layout, rows = f"dp=32,ep={ep},remat=up", 4096 * 8
+    capped, dropless = (ledger(layout, MOE, batch=32, dropless=flag).memory["activations"] for flag in (False, True))
+    assert dropless - capped == pytest.approx(48 * (room - 1) * rows * 2 * 768 * 2)
+    eager = [ledger(layout, MOE, "megatron", batch=32, dropless=flag) for flag in (False, True)]
+    assert eager[0] == eager[1]

@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -9,6 +10,8 @@ from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.hardware.stack import STACKS, load_stack
 from meshlens.roofline.ledger import Collective, Kernel, Ledger, Pipeline, Strided, Unknown
+from meshlens.roofline.pricing.confidence import time_range
+from meshlens.roofline.pricing.kernels import roofline
 from meshlens.roofline.pricing.step import Price
 from meshlens.roofline.report import build_report
 from meshlens.roofline.workload.job import Job
@@ -60,7 +63,7 @@ def test_a_schedule_hides_traffic_only_behind_its_own_region():
         report = build_report(work, "h100")
         return report.price.exposed_s[0] / report.price.collective_s[0]
 
-    assert exposed_s(1) < 0.3
+    assert exposed_s(1) == pytest.approx(1 - load_stack("jax").overlap)
     assert exposed_s(2) == pytest.approx(1)
 
 
@@ -264,10 +267,36 @@ def test_megatron_hides_the_exchange_with_experts_only_in_an_interleaved_pipelin
     assert exposed_share("dp=16,tp=2,etp=2,ep=16,virtual=2") == pytest.approx(1)
 
 
-def test_a_range_is_narrow_for_dense_fsdp_on_h100_and_wide_for_a_mixture_on_gb200():
-    dense = priced("fsdp=64").error
-    assert 0.08 < dense < 0.16
-    assert priced("dp=64,ep=8,zero=1", load_model("qwen3-30b-a3b"), cluster="gb200").error > 1.6 * dense
+def test_a_range_is_narrowest_where_there_are_runs_and_leans_slower_for_an_unknown_trainer():
+    dense = time_range(priced("fsdp=64").price)
+    moe = time_range(priced("dp=64,ep=8,zero=1", load_model("qwen3-30b-a3b")).price)
+    unknown = time_range(priced("fsdp=64", stack="generic").price)
+    unmeasured = time_range(priced("fsdp=64", cluster="l40s").price)
+    assert dense.faster < moe.faster < unmeasured.faster and dense.slower < moe.slower < unknown.slower
+    assert unknown.slower > 1.5 * unknown.faster
+    said = {"rests on published runs": dense, "MoE": moe, "this trainer": unknown, "few published runs": unmeasured}
+    assert all(words in found.basis and "calibrate --runs" in found.basis for words, found in said.items())
+
+
+def test_a_routes_own_error_widens_the_range_and_the_tight_band():
+    ledger = Ledger(source="host", mesh={"x": 1}, memory={"all": 70e9})
+    exact, rough = (build_report(replace(ledger, time_error=e, memory_error=e), "h100") for e in (0, 0.3))
+    assert time_range(rough.price).slower == pytest.approx(np.hypot(time_range(exact.price).slower, 0.3))
+    assert (exact.fit, rough.fit) == ("yes", "tight")
+
+
+def test_grouping_costs_jax_the_same_time_in_fp8_and_an_eager_stack_none():
+    def extra_s(dtype, stack):
+        dense = Kernel(name="", kind="matmul", dtype=dtype, shape=(8, 4096, 1024, 2048), flops=2**37, bytes=1)
+        grouped, plain = (
+            roofline(k, load_cluster("h100").gpu, load_stack(stack)) for k in (dense.changed(grouped=True), dense)
+        )
+        return grouped.total_s - plain.total_s
+
+    rows_s = 8 * 4096 * 2048 * 2 / (3352e9 * load_cluster("h100").gpu.hbm_efficiency)
+    assert extra_s("bf16", "jax") == pytest.approx(load_stack("jax").grouped_passes * rows_s)
+    assert extra_s("f8e4m3fn", "jax") == pytest.approx(extra_s("bf16", "jax"))
+    assert extra_s("bf16", "megatron") == 0
 
 
 @pytest.mark.parametrize(

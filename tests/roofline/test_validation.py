@@ -158,22 +158,46 @@ def test_a_slice_of_tpus_has_its_shape(tmp_path):
     ("cells", "profile"),
     [
         ({"stack": "pytorch-fsdp", "mlp": "gelu"}, "pytorch-fsdp"),
-        ({"stack": "pytorch-fsdp"}, "torchtitan"),
+        ({"stack": "pytorch-fsdp"}, "pytorch-fsdp"),
         ({"stack": "LLM Foundry"}, "pytorch-fsdp"),
         ({"stack": "other"}, "generic"),
-        ({"stack": "other", "gpus": 1024, "fsdp": 1024, "global_batch_seqs": 1024}, "tuned"),
-        ({"stack": "generic", "gpus": 1024, "fsdp": 1024, "global_batch_seqs": 1024}, "generic"),
+        ({"stack": "other", "gpus": 1024, "fsdp": 1024, "global_batch_seqs": 1024}, "generic"),
+        ({"stack": "Levanter"}, "jax"),
+        ({"stack": "our JAX trainer"}, "jax"),
+        ({"stack": "other", "gpu": "tpu-v5e"}, "jax"),
     ],
 )
-def test_the_profile_of_a_row(tmp_path, cells, profile):
+def test_a_rows_profile_is_that_of_its_trainer_whatever_its_size_or_model(tmp_path, cells, profile):
     (run,) = changed(tmp_path, {"zero": 3, "remat": "full", "microbatch_seqs": 1} | cells)["runs"]
     assert run["stack"] == profile
 
 
-def test_an_unknown_trainer_keeps_its_gradients_in_bf16_if_nothing_else_fits(tmp_path):
+def test_a_run_that_does_not_fit_is_not_priced_on_a_leaner_stack(tmp_path):
     """12.7B weights take 51 GB with bf16 gradients, and 102 GB with an fp32 sum as well."""
     row = {"layers": 39, "d_model": 5120, "d_ff": 13824, "heads": 40, "gpus": 64, "fsdp": 1, "dp": 64, "zero": 1}
     row |= {"remat": "full", "microbatch_seqs": 1}
-    unknown, named = changed(tmp_path, row, row | {"stack": "generic"})["runs"]
-    assert (unknown["stack"], unknown["fits"], named["fits"]) == ("basic", True, False)
-    assert "gradients are bf16" in unknown["notes"][0]
+    usual, wide = changed(tmp_path, row, row | {"grad_dtype": "f32"})["runs"]
+    assert [(run["stack"], run["fits"]) for run in (usual, wide)] == [("generic", True), ("generic", False)]
+
+
+def test_a_job_changes_little_from_1016_to_1024_gpus(tmp_path):
+    rows = ({"gpus": gpus, "fsdp": gpus, "global_batch_seqs": 8 * gpus} for gpus in (1016, 1024))
+    fewer, more = changed(tmp_path, *rows)["runs"]
+    for key in ("predicted_step_time_s", "predicted_memory_bytes"):
+        assert more[key] == pytest.approx(fewer[key], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"window": 256},
+        {"window": 256, "window_layers": 4},
+        {"cuda_graphs": "yes"},
+        {"fused_loss": 1},
+        {"precision": "fp8", "fp8_scaling": "block"},
+    ],
+)
+def test_a_column_that_states_what_the_software_does_is_priced(tmp_path, cells):
+    row = {"stack": "torchtitan", "zero": 3, "remat": "full", "microbatch_seqs": 8}
+    usual, stated = changed(tmp_path, row, row | cells)["runs"]
+    assert stated["predicted_step_time_s"] < usual["predicted_step_time_s"] and not stated["notes"]

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from meshlens.roofline.pricing.confidence import fit_verdict
 from meshlens.roofline.report import Report
 from meshlens.roofline.result import Result
 
-from .runs import MeasuredRun, Skipped, StatedRun, read_published, read_runs
+from .runs import MeasuredRun, Skipped, read_published, read_runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +76,7 @@ class Summary:
     memory_errors: dict[str, float | None]  # by family
     ran_and_fit: float | None
     oom_and_refused: float | None
+    oom_and_warned: float | None  # of those that ran out of memory, the share called unfit or tight
     fits_right: float | None  # over the runs that are known to have run, or to have run out of memory
     wrong_and_tight: float | None  # of those where `fits` was wrong, the share that had been called tight
 
@@ -157,20 +157,10 @@ def summarize(results: Sequence[Prediction]) -> Summary:
         },
         ran_and_fit=_mean(result.fits for result in decided if not result.oom),
         oom_and_refused=_mean(not result.fits for result in decided if result.oom),
+        oom_and_warned=_mean(result.tight or not result.fits for result in decided if result.oom),
         fits_right=_mean(result.fits != result.oom for result in decided),
         wrong_and_tight=_mean(result.tight for result in decided if result.fits == result.oom),
     )
-
-
-def misranked_gap(results: Sequence[Prediction]) -> float:
-    """Returns the median predicted gap of the pairs within a group that we put in the wrong order, or else NaN."""
-    gaps = []
-    for members in by("group", (result for result in results if result.step_time_s)).values():
-        times_s = zip((result.predicted_step_time_s for result in members), _measured_s(members), strict=True)
-        for (first_s, first_ran_s), (second_s, second_ran_s) in combinations(times_s, 2):
-            if (first_s < second_s) != (first_ran_s < second_ran_s):
-                gaps.append(abs(np.log(first_s / second_s)))
-    return float(np.expm1(np.median(gaps))) if gaps else np.nan
 
 
 @dataclass(frozen=True, repr=False)
@@ -201,11 +191,6 @@ class Validation(Result):
         return {family: errors[family] for family in self.summary.families if family in errors}
 
 
-def predict(setup: StatedRun) -> Report:
-    """Returns the report for a run, with the likeliest values for what its source leaves unstated."""
-    return setup.report()
-
-
 def compare(run: MeasuredRun, report: Report) -> Prediction:
     """Sets a run's report beside its measurements."""
     return Prediction(
@@ -226,7 +211,7 @@ def compare(run: MeasuredRun, report: Report) -> Prediction:
         peak_memory_bytes=run.peak_memory_bytes,
         oom=run.oom,
         error=report.step_time_s / run.step_time_s - 1 if run.step_time_s else None,
-        notes=(*run.notes, *run.setup.assumptions(report)),
+        notes=(*run.notes, *(run.setup.departures(report.layout) if report.layout else ())),
     )
 
 
@@ -236,7 +221,7 @@ def validate_runs(path: str | Path | None = None) -> Validation:
     predictions = []
     for run in runs:
         try:
-            predictions.append(compare(run, predict(run.setup)))
+            predictions.append(compare(run, run.setup.report()))
         except InputError as error:
             skipped.append(Skipped(run.line, run.id, error.message))
     if not predictions:

@@ -140,7 +140,7 @@ def _errors(title: str, runs: Sequence[Prediction], measured: str, predicted: st
     for run in runs:
         real, ours = getattr(run, measured), getattr(run, predicted)
         tip = f"{run.id}\nmeasured {show(real)}, predicted {show(ours)}"
-        stacks[run.stack].append(Point(real / size, 100 * (ours / real - 1), tip))
+        stacks.setdefault(run.stack, []).append(Point(real / size, 100 * (ours / real - 1), tip))
     x = log_axis(f"measured ({unit})", [getattr(run, measured) / size for run in runs], 1.3)
     reach = 1.1 * max(1.5 * BAND_PERCENT, *(abs(point.y) for points in stacks.values() for point in points))
 
@@ -269,7 +269,8 @@ def _memory_conclusions(summary: Summary) -> Iterator[str]:
     if summary.ran_and_fit is not None:
         yield f"Of the runs that ran, {summary.ran_and_fit:.0%} are predicted to fit."
     if summary.oom_and_refused is not None:
-        yield f"Of those that ran out of memory, {summary.oom_and_refused:.0%} are predicted not to."
+        refused, warned = summary.oom_and_refused, summary.oom_and_warned
+        yield f"Of those that ran out of memory, {refused:.0%} are called unfit, and {warned:.0%} unfit or tight."
     if summary.wrong_and_tight is not None:
         yield f"Of the wrong answers on what fits, {summary.wrong_and_tight:.0%} were called tight."
     for family, error in summary.memory_errors.items():

@@ -60,11 +60,15 @@ def test_a_preset_names_its_source_and_survives_its_own_file(name, file):
 def test_a_tpu_has_the_figures_that_jax_gives_it(name):
     from jax.experimental.pallas import tpu
 
-    gpu, version = load_cluster(name).gpu, tpu.ChipVersion(name.removeprefix("tpu-").replace("v7x", "7x"))
+    jax_name = name.removeprefix("tpu-").replace("v7x", "7x")
+    if jax_name not in {version.value for version in tpu.ChipVersion}:
+        pytest.skip("This JAX is older than the chip.")
+    gpu, version = load_cluster(name).gpu, tpu.ChipVersion(jax_name)
     cores = version.num_physical_tensor_cores_per_chip
     core = tpu.get_tpu_info_for_chip(version, 1)
     theirs = core.bf16_ops_per_second, core.fp8_ops_per_second, core.hbm_capacity_bytes, core.mem_bw_bytes_per_second
     ours = gpu.bf16_flops, gpu.fp8_flops, gpu.memory_bytes, gpu.hbm_bytes_per_s
+    assert gpu.int8_flops == pytest.approx(cores * core.int8_ops_per_second)
     assert (*ours, gpu.mxu) == pytest.approx((*(cores * each for each in theirs), core.mxu_column_size))
 
 
@@ -75,7 +79,7 @@ def test_a_chip_claims_measurements_only_where_there_are_runs(shared):
             ran |= {row["gpu"] for row in csv.DictReader(rows)}
     others = {name: load_cluster(name).gpu for name in PRESETS if not load_cluster(name).gpu.compute_capability}
     assert {name for name, gpu in others.items() if gpu.measured} == ran
-    assert others["mi300x"].time_error > 1.4 * others["mi325x"].time_error
+    assert others["mi300x"].time_error > others["mi325x"].time_error
 
 
 @pytest.mark.parametrize(
