@@ -95,7 +95,9 @@ def for_each_use(local: PerGpu) -> Iterator[Collective]:
     for name, part, table in tables(local):
         # On one stage, a tied table is still there from the embedding.
         needed = gathers & (layout.pp > 1) if local.model.tied and part == "head" else gathers
-        weights = _from_shards(local, f"{name} weights", in_transit(local, table, in_layers=False), local.end_runs * needed, part)
+        weights = _from_shards(
+            local, f"{name} weights", in_transit(local, table, in_layers=False), local.end_runs * needed, part
+        )
         yield weights
         if not local.job.lora:
             yield reduction(local, weights, "reduce-scatter", table.trained, local.end_runs * local.scatters)
@@ -142,7 +144,16 @@ def once_a_step(local: PerGpu) -> Iterator[Collective]:
         buffers = 1
         if not local.stack.buckets_gradients:
             buffers = sum(block.held * len(block.matrices) for block in local.blocks if block.routed == routed)
-        shard = move(local, name, "all-gather", axes, in_transit(local,Stored(params)) / buffers, replicas, overlap="async", part="step")
+        shard = move(
+            local,
+            name,
+            "all-gather",
+            axes,
+            in_transit(local, Stored(params)) / buffers,
+            replicas,
+            overlap="async",
+            part="step",
+        )
         yield shard.changed(count=spread * buffers)
         yield reduction(local, shard, "reduce-scatter", params / buffers, spread * buffers)
         yield reduction(local, shard, "all-reduce", params / buffers, (1 - spread) * buffers)
@@ -401,7 +412,10 @@ def _fetched(
 ) -> Iterator[Collective]:
     layout = local.layout
     shards = np.where(layout.zero == 2, 1, local.shards(routed)[0])
-    size, count = in_transit(local, stored, in_layers=part == "layers") / shards, local.end_runs * uses * layout.spmd_pipeline
+    size, count = (
+        in_transit(local, stored, in_layers=part == "layers") / shards,
+        local.end_runs * uses * layout.spmd_pipeline,
+    )
     weights = move(local, f"{name} weights", "all-gather", "pp", size, overlap="async", part=part, count=count)
     yield weights
     if part == "layers":

@@ -43,7 +43,9 @@ class Network:
         stall_s: The seconds that a ring loses at each domain in a running job.
     """
 
-    def __init__(self, cluster: Cluster, mesh: Mesh, *, ideal: bool = False, speed: Amount = 1.0, stall_s: Amount = 0.0) -> None:
+    def __init__(
+        self, cluster: Cluster, mesh: Mesh, *, ideal: bool = False, speed: Amount = 1.0, stall_s: Amount = 0.0
+    ) -> None:
         self.cluster, self.ideal, self.speed, self.stall_s = cluster, ideal, speed, stall_s
         self.placement = cluster.place(mesh)
         self._rates: dict[tuple[int, str, int], tuple[Groups, Rates]] = {}
@@ -186,7 +188,9 @@ class Stretches:
     @cached_property
     def network(self) -> Network:
         """The cluster's network, as this ledger's mesh sits on it."""
-        return Network(self.cluster, self.ledger.mesh, ideal=self.ideal, speed=self.stack.network, stall_s=self.stack.stall_s)
+        return Network(
+            self.cluster, self.ledger.mesh, ideal=self.ideal, speed=self.stack.network, stall_s=self.stack.stall_s
+        )
 
     @cached_property
     def rooflines(self) -> list[Roofline]:

@@ -247,7 +247,7 @@ def _names_a_file(row: Row) -> bool:
 
 
 def _profile_name(row: Row) -> str | None:
-    """The profile of the trainer that a row names, or None if it has none. A JAX trainer is never given an eager one."""
+    """The profile of the trainer that a row names, or None if it has none. No JAX trainer gets an eager one."""
     trainer = re.sub(r"[\s_]+", "-", row.word("stack"))
     if trainer in ("", "other"):
         return None
@@ -258,7 +258,7 @@ _profile = cache(load_stack)
 
 
 def _cells(row: Row, columns: tuple[str, ...]) -> tuple[tuple[tuple[str, str], ...], bool]:
-    """Some cells in a form that can be hashed. The rows of a sweep share their job and cluster, which are built once."""
+    """Some cells in a form that can be hashed. A sweep's rows share a job and a cluster, which are built once."""
     return tuple((column, row.cells[column]) for column in columns if column in row.cells), row.decimal_comma
 
 
@@ -290,7 +290,9 @@ def _job(cells: tuple[tuple[str, str], ...], decimal_comma: bool, eager: bool) -
         stated["capacity_factor"] = row.number("capacity_factor")
         if not eager and "ep_kernel" not in stated:  # MaxText has a capacity only on its dense path
             stated.setdefault("dispatch", "einsum")
-    elif not eager and dimensions.get("experts") and "dispatch" not in stated and stated.get("ep_kernel") != "all_gather":
+    elif (
+        not eager and dimensions.get("experts") and "dispatch" not in stated and stated.get("ep_kernel") != "all_gather"
+    ):
         stated.setdefault("dropless", True)  # as MaxText is on its other path
     if "lora_rank" in row.cells:
         stated |= {"lora": row.count("lora_rank"), "lora_targets": parse_targets(row.word("lora_targets") or "all")}
