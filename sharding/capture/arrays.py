@@ -215,10 +215,23 @@ def new_phantom(
     committed: bool = True,
     where: str = "",
     made_by: tuple[str, int] = ("device_put", 0),
+    shares: Allocation | None = None,
 ) -> Any:
-    """Returns a phantom, or an array of keys around one. With no source, its value is made up."""
+    """Returns a phantom, or an array of keys around one.
+
+    Args:
+        placed: Its type and devices.
+        source: Where its value comes from. With none, that is made up.
+        origin: The latest calls that it depends on.
+        committed: Whether the script chose its devices.
+        where: The script's line that makes it.
+        made_by: The function that returns it, and as which result.
+        shares: Another array's memory, if it takes none of its own.
+    """
     phantom = Phantom(placed, committed, source or made_up(placed.aval), origin)
-    if placed.devices and phantom.size > MAX_SMALL:
+    if shares:
+        phantom.allocation = shares
+    elif placed.devices and phantom.size > MAX_SMALL:
         phantom.allocation = Phantom.recorder.holdings.allocate(placed.shard_bytes, placed.devices, where, made_by)
     return private.KeyArray(placed.keys, phantom) if placed.keys else phantom
 

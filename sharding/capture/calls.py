@@ -37,6 +37,7 @@ class Prepared:
     arguments: dict[int, Placed | None]  # by position: those that it uses, with the type that it takes each in
     donated: tuple[int, ...]
     results: list[Placed]
+    result_shardings: Sequence[Sharding]  # which for random keys are not those of their raw data
     committed: bool
     seen: Seen | None  # none for what takes no time on the cluster's devices
 
@@ -103,9 +104,10 @@ class Calls:
             for position, (variable, placed, source) in enumerate(results)
         ]
 
-    def move(self, array: Any, placed: Placed, donates: bool) -> Any:
+    def move(self, array: Any, placed: Placed, semantics: str) -> Any:
         """`jax.device_put` of a phantom. A new layout over the same devices is a program, and so is a host copy."""
         phantom: Any = as_phantom(array)
+        donates = semantics == "DONATE_INPUT"
         before, committed = phantom.placed, is_simulated(placed.sharding)
         stays = before.devices == placed.devices and before.sharding.is_equivalent_to(placed.sharding, phantom.ndim)
         same_devices = before.sharding._internal_device_list == placed.sharding._internal_device_list
@@ -117,10 +119,9 @@ class Calls:
                     )
             if bool(before.devices) != bool(placed.devices):
                 self._copy_with_host(phantom, placed)
-        moved = new_phantom(placed, phantom.source, phantom.origin, committed, users_line())
-        if stays:
-            as_phantom(moved).allocation = phantom.allocation  # type: ignore[union-attr]
-        elif donates:
+        shared = phantom.allocation if stays and semantics != "ALWAYS_COPY" else None
+        moved = new_phantom(placed, phantom.source, phantom.origin, committed, users_line(), shares=shared)
+        if donates and not shared:
             phantom.delete()
         return moved
 
@@ -183,6 +184,7 @@ class Calls:
             arguments=arguments,
             donated=donated,
             results=results,
+            result_shardings=shardings,
             committed=committed,
             seen=None,
         )
@@ -382,7 +384,7 @@ class Executable:
     @property
     def output_shardings(self) -> Any:
         """The shardings of the results."""
-        return self._trace.out_tree.unflatten(new_phantom(placed).sharding for placed in self._prepared.results)
+        return self._trace.out_tree.unflatten(self._prepared.result_shardings)
 
     input_formats = property(lambda self: jax.tree.map(partial(Format, None), self.input_shardings))
     output_formats = property(lambda self: jax.tree.map(partial(Format, None), self.output_shardings))

@@ -249,7 +249,11 @@ def for_real() -> Iterator[None]:
 
 def prefers_host() -> bool:
     """Returns whether the script has made the CPU its default device, as data loaders do."""
-    return jax.config.jax_default_device is not None
+    return _is_cpu(jax.config.jax_default_device)
+
+
+def _is_cpu(device: Any) -> bool:
+    return getattr(device, "platform", device) == "cpu"
 
 
 def is_simulated(sharding: Any) -> bool:
@@ -276,9 +280,7 @@ def install_cluster(machines: Machines, recorder: Recorder) -> SimulatedBackend:
     mesh_utils.create_device_mesh = private.device_mesh
     jax.make_mesh = lambda *args, **given: _make_mesh(make_mesh, recorder, *args, **given)  # type: ignore[assignment]
     # JAX's C++ dispatch takes only a real device for the default.
-    jax.default_device = lambda device: use_by_default(  # type: ignore[assignment]
-        device if getattr(device, "platform", device) == "cpu" else None
-    )
+    jax.default_device = lambda device: use_by_default(device if _is_cpu(device) else None)  # type: ignore[assignment]
     _join_processes(machines.devices // machines.devices_per_process)
     return cluster
 

@@ -47,7 +47,7 @@ def outline_of(jaxpr: Any, name: str, inline: Any) -> Outline:
     everything, types = list(equations(jaxpr.jaxpr)), (*jaxpr.in_avals, *jaxpr.out_avals)
     primitives = [equation.primitive.name for equation in everything]
     matmuls = sum(primitive in HEAVY for primitive in primitives)
-    learns = bool(matmuls) and any("transpose(" in str(equation.source_info.name_stack) for equation in everything)
+    learns = bool(matmuls) and any(map(_is_backward, everything))
     source = jaxpr.jaxpr.debug_info.func_src_info or ""
     helper = _JAX_FOLDER in source or inline is True or getattr(inline, "name", "") == "JAX_EARLY"
     eager = helper and not learns and (not matmuls or _CONTAINERS.isdisjoint(primitives))
@@ -70,6 +70,10 @@ def outline_of(jaxpr: Any, name: str, inline: Any) -> Outline:
         weights=_reaching_matmuls(jaxpr.jaxpr) if matmuls else (),
         tokens=_tokens(jaxpr.jaxpr) if learns else None,
     )
+
+
+def _is_backward(equation: Any) -> bool:
+    return "transpose(" in str(equation.source_info.name_stack)
 
 
 def _matrices(types: Sequence[Any]) -> set[tuple[Any, ...]]:
@@ -101,10 +105,12 @@ def _mapped_function(jaxpr: Any) -> str | None:
 
 
 def _reaching_matmuls(jaxpr: Any) -> tuple[int, ...]:
-    """A sum of gradients or of metrics is also fed back, but only weights and caches are multiplied."""
+    """Sums of gradients and cotangents also come back to a function, but the forward pass multiplies neither."""
+    matmuls = [equation for equation in jaxpr.eqns if multiplies(equation)]
+    forward = set(map(id, [equation for equation in matmuls if not _is_backward(equation)] or matmuls))
     reaching: set[int] = set()
     for equation in reversed(jaxpr.eqns):
-        if not reaching.isdisjoint(map(id, equation.outvars)) or multiplies(equation):
+        if id(equation) in forward or not reaching.isdisjoint(map(id, equation.outvars)):
             reaching.update(map(id, equation.invars))
     floats = [jax.dtypes.issubdtype(getattr(variable.aval, "dtype", bool), np.inexact) for variable in jaxpr.invars]
     return tuple(place for place, variable in enumerate(jaxpr.invars) if floats[place] and id(variable) in reaching)

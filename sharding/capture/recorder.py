@@ -26,7 +26,8 @@ STEADY_STEPS, MAX_STEPS, LOOKAHEAD_SHARE, LOOKAHEAD_MARGIN_S = 16, 1000, 0.1, 20
 MAX_SHAPES = 8  # each costs a trace
 MAX_INNER_UPDATES = 8  # of one model for each of another, as of a GAN's critic, within one step
 # Before any update: the calls, and the CPU seconds after the first, for which one function with a matmul is followed.
-MAX_CALLS, MAX_CALLS_S = 20_000, 30
+MAX_CALLS, MAX_MICROBATCHES, MAX_CALLS_S = 20_000, 4096, 30
+MAX_PRINTING_CALLS = 64
 MAX_EAGER_MATMULS = 10_000  # in a row, in a script that may have no jitted step at all
 
 Ask = Callable[[Any], Any]  # a round trip to the meshlens process
@@ -89,6 +90,7 @@ class Recorder:
         self._shapes: set[Hashable] = set()
         self._steady_steps, self._cpu_limit_s = 0, 0.0
         self._watchdog: threading.Timer | None = None
+        self._output, self._start_took_s = _Output(), 0.0
 
     @property
     def has_trained(self) -> bool:
@@ -139,15 +141,18 @@ class Recorder:
             return self._look_ahead(role)
         if self._repeated_at is not None or (self.has_trained and not learns):
             return False
-        return len(role.calls) >= MAX_CALLS or (
-            len(role.calls) >= STEADY_STEPS and time.process_time() - role.started_s > MAX_CALLS_S
-        )
+        if len(role.calls) == MAX_PRINTING_CALLS:
+            self._output.silence()
+        elif learns and len(role.calls) == 1:
+            self._output.restore()
+        long_enough = len(role.calls) >= STEADY_STEPS and time.process_time() - role.started_s > MAX_CALLS_S
+        return long_enough or len(role.calls) >= (MAX_MICROBATCHES if learns else MAX_CALLS)
 
     def _look_ahead(self, role: Role) -> bool:
         """Notes that a step has ended, and returns whether to stop."""
         if self._repeated_at is None:
             self._repeated_at, self._start_took_s = role.steps[-1], time.monotonic() - self._started_s
-            _silence()
+            self._output.silence()
         program = self._events[role.steps[-1]].program
         if (shape := (program.role, self._batch(role, *role.steps[-2:]))) not in self._shapes:
             self._shapes.add(shape)
@@ -171,6 +176,8 @@ class Recorder:
         with self._lock:
             if self._repeated_at is not None:
                 kind, detail, traceback = "repeated", "", ""
+            elif traceback:
+                self._output.restore(traceback)
             found = self._find_step(kind)
             events, step = found or ([], None)
             first = next((role.calls[0] for role in self._roles.values() if role.learns), None)
@@ -338,9 +345,28 @@ def _labels(batches: list[tuple[Any, ...]]) -> dict[tuple[Any, ...], str]:
     return labels
 
 
-def _silence() -> None:
-    """Drops the script's further output, which would be a made-up loss for each step."""
-    for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
-        with contextlib.suppress(Exception):
-            stream.flush()
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+class _Output:
+    """The script's stdout and stderr, which would show a made-up loss for every step that is followed."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, int] = {}
+
+    def silence(self) -> None:
+        """Drops what the script prints from now on."""
+        if not self._kept:
+            self._kept = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+            self._send(dict.fromkeys(self._kept, os.open(os.devnull, os.O_WRONLY)))
+
+    def restore(self, missed: str = "") -> None:
+        """Lets the script print again, starting with `missed` if it was silenced."""
+        if kept := self._kept:
+            self._kept = {}
+            self._send(kept)
+            os.write(2, missed.encode(errors="replace"))
+
+    def _send(self, targets: dict[int, int]) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):  # the script may have put anything there
+                stream.flush()
+        for descriptor, target in targets.items():
+            os.dup2(target, descriptor)

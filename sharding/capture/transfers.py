@@ -58,8 +58,7 @@ def _transfer(real: Callable[..., Any], calls: Calls, *arrays: Any, **columns: S
                     new_phantom(placed, source_of(array), committed=is_simulated(sharding), where=users_line())
                 )
             else:
-                donates = columns["copy_semantics"][position].name == "DONATE_INPUT"
-                results.append(calls.move(array, placed, donates))
+                results.append(calls.move(array, placed, columns["copy_semantics"][position].name))
     return results
 
 
@@ -103,6 +102,8 @@ def _from_parts(
     phantoms = [phantom for phantom in map(as_phantom, arrays) if phantom is not None]
     if not (phantoms or is_simulated(sharding)):
         return real(shape, sharding, arrays, dtype=dtype)
+    for part in phantoms:
+        part.allocation = None  # the whole takes their room over
     whole = _assembled(tuple(shape), sharding, arrays, dtype)
     for part in phantoms:
         part.allocation = as_phantom(whole).allocation  # type: ignore[union-attr]
@@ -186,10 +187,8 @@ def _reshaped(array: Any, shape: tuple[int, ...], sharding: Sharding) -> Any:
     aval, phantom = jax.typeof(array), as_phantom(array)
     placed = place(jax.core.ShapedArray(shape, aval.dtype), sharding)
     source = source_of(array) if shape == aval.shape else resized(source_of(array), aval, shape)
-    result = new_phantom(placed, source, origin_of([array]), where=users_line())
-    if phantom is not None and phantom.allocation and phantom.placed.shard_bytes == placed.shard_bytes:
-        as_phantom(result).allocation = phantom.allocation  # type: ignore[union-attr]
-    return result
+    shared = phantom.allocation if phantom is not None and phantom.placed.shard_bytes == placed.shard_bytes else None
+    return new_phantom(placed, source, origin_of([array]), where=users_line(), shares=shared)
 
 
 def _pmap_to_global(real: Callable[..., Any], arrays: list[Any], cached: Any, eager: bool, donated: Any) -> Any:

@@ -20,6 +20,7 @@ FORMS = {
     "plain": ({"step": 1}, 2),
     "accumulate": ({"loss": 4, "update": 1, "eager operations": 1}, 8),
     "eager": ({"loss": 1, "eager operations": 1}, 2),
+    "by layer": ({"label": 2, "backward": 2, "update": 2}, 6),
     "one step": ({"loss": 2, "update": 1, "eager operations": 1}, 4),
     "teacher": ({"step": 1, "label": 1}, 3),
     "average": ({"step": 1, "update": 1}, 2),

@@ -44,6 +44,11 @@ def label(teacher, x):
     return x @ teacher
 
 
+@jax.jit
+def backward(w, x, cotangent):
+    return jax.vjp(label, w, x)[1](cotangent)
+
+
 gradient, evaluate = jax.jit(jax.grad(loss)), jax.jit(loss)
 w, x, form = init(), batch(), sys.argv[1]
 
@@ -56,7 +61,7 @@ if form == "loader":
         assert [roll(np.arange(4)) for _ in range(12_000)][-1].tolist() == [3, 0, 1, 2]
 if form == "set up whole":
     jax.device_put(jnp.zeros((2**18, 2**17)), by_row).delete()
-if form in ("teacher", "average", "gan", "offload"):
+if form in ("teacher", "average", "gan", "offload", "by layer"):
     other = init()
 if form == "one step":
     total = gradient(w, x) + gradient(w, x)
@@ -69,6 +74,10 @@ for number in range(100):
         for _ in range(3):
             total = total + gradient(w, x)
         w = update(w, total)
+    elif form == "by layer":
+        hidden = label(w, x)
+        second, cotangent = backward(other, hidden, label(other, hidden))
+        w, other = update(w, backward(w, x, cotangent)[0]), update(other, second)
     elif form == "eager":
         w = w - gradient(w, x)
     elif form == "teacher":
