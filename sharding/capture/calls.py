@@ -119,7 +119,11 @@ class Calls:
                     )
             if bool(before.devices) != bool(placed.devices):
                 self._copy_with_host(phantom, placed)
-        shared = phantom.allocation if stays and semantics != "ALWAYS_COPY" else None
+        # An array that is replicated onto more devices keeps its buffer where it already is.
+        spreads = frozenset() < before.devices < placed.devices and before.shard_bytes == placed.shard_bytes
+        shared = phantom.allocation if (stays or spreads) and semantics != "ALWAYS_COPY" else None
+        if shared:
+            shared.lifetime.devices |= placed.devices
         moved = new_phantom(placed, phantom.source, phantom.origin, committed, users_line(), shares=shared)
         if donates and not shared:
             phantom.delete()

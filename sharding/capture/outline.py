@@ -122,9 +122,14 @@ def _tokens(jaxpr: Any) -> int | None:
     If the function only takes slices of it, as of inputs and shifted targets, those that start a sequence count.
     """
 
+    types = [variable.aval for variable in jaxpr.invars]
+    features = [aval.shape for aval in types if str(getattr(aval, "dtype", "bool")) not in ("bool", *_TOKEN_DTYPES)]
+
     def is_batch(aval: Any) -> bool:
         shape = getattr(aval, "shape", ())
-        return len(shape) > 1 and shape[-1] >= MIN_SEQUENCE and str(aval.dtype) in _TOKEN_DTYPES
+        if len(shape) < 2 or shape[-1] < MIN_SEQUENCE or str(aval.dtype) not in _TOKEN_DTYPES:
+            return False
+        return not any(image[: len(shape)] == shape and len(image) > len(shape) + 1 for image in features)  # as labels
 
     counts = []
     for variable in (variable for variable in jaxpr.invars if is_batch(variable.aval)):

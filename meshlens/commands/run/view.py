@@ -15,8 +15,10 @@ from meshlens.roofline.units import show_bytes, show_seconds
 from meshlens.sharding.capture.records import Held
 
 from .result import PricedProgram, ScriptRun, Variant
+from .step import StepReport
 
 HELD_ROWS = 10
+USUAL_FRACTION = 0.9  # of a GPU's memory for JAX, which leaves room for NCCL's buffers
 
 
 def document(run: ScriptRun) -> Json:
@@ -144,6 +146,15 @@ def _notes(run: ScriptRun, variant: Variant) -> Iterator[str]:
             f"Before its step the script holds {show_bytes(setup_bytes)} on its first device, which does not fit. "
             f"{show_bytes(largest.bytes)} of it is made at {largest.where}. Make it under jax.jit with out_shardings."
         )
+    if (
+        (fraction := variant.report.ledger.memory_fraction)
+        and variant.report.fit != "yes"
+        and fraction < USUAL_FRACTION
+    ):
+        yield (
+            f"JAX's allocator may take only {fraction:.0%} of each GPU here. To give it more, set "
+            f"XLA_PYTHON_CLIENT_MEM_FRACTION={USUAL_FRACTION} for this command and for the real run."
+        )
     if variant.report.gpus < run.devices:
         yield f"The step uses {variant.report.gpus:,} of the {run.devices:,} devices."
     if main.compiles > 1:
@@ -156,3 +167,4 @@ def _notes(run: ScriptRun, variant: Variant) -> Iterator[str]:
 
 
 describe(ScriptRun, view=view, document=document, rows=rows)
+describe(StepReport, view=report_view.view, document=report_view.document, rows=report_view.rows)

@@ -83,8 +83,11 @@ class TestForms:
 
 
 @pytest.mark.compiler
-def test_a_teacher_is_part_of_the_step_and_of_its_memory():
-    step, label = meshlens.run(LOOPS, "teacher", compiler="host").to_dict()["reports"][:2]
+def test_a_teacher_is_part_of_the_step_and_of_its_memory(tmp_path):
+    result = meshlens.run(LOOPS, "teacher", compiler="host", trace=tmp_path / "trace.json", html=tmp_path / "page.html")
+    step, label = result.to_dict()["reports"][:2]
+    assert result.report.to_dict().items() <= step.items() and "held by the script" in repr(result.report)
+    assert "Programs in a step" in (tmp_path / "page.html").read_text() and (tmp_path / "trace.json").stat().st_size
     assert [(row["function"], row["calls_per_step"]) for row in step["programs"]] == [("step", 1), ("label", 1)]
     assert step["step_time_s"] == pytest.approx(step["programs"][0]["step_time_s"] + label["step_time_s"])
     assert step["memory"]["held by the script"] == WEIGHTS + BATCH and step["flops"]["matmul"] == 3 * MATMUL
