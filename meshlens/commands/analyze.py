@@ -109,4 +109,4 @@ def analyze_file(
     hardware, choice = (given, ()) if given else cluster_of(dump_target(path, module))
     target = Target.of(hardware, stack, ideal)
     ledger = mark_waste(module, read_module(module, mesh=axes, declared=declared, habits=Habits.of(hardware.gpu)))
-    return target.report(replace(ledger, notes=(*notes, *choice, *ledger.notes)))
+    return target.report(replace(ledger, own_program=True, notes=(*notes, *choice, *ledger.notes)))

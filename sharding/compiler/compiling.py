@@ -130,7 +130,7 @@ def program_ledger(compiled: Compiled, declared: Declared | None = None, habits:
     reading = read_compiled(compiled, declared, habits)
     memory = _xla_memory(compiled.memory, reading) if compiled.memory else reading.ledger.memory
     notes = (*compiled.notes, *reading.ledger.notes)
-    ledger = replace(reading.ledger, memory=memory, peak=_holdings(reading), notes=notes)
+    ledger = replace(reading.ledger, memory=memory, peak=_holdings(reading), notes=notes, own_program=True)
     if not compiled.memory:
         return replace(ledger, time_error=HOST_TIME_ERROR, memory_error=HOST_MEMORY_ERROR)
     if repeated := sum(".remat" in kernel.name for kernel in ledger.kernels):

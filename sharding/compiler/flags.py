@@ -15,7 +15,9 @@ _OUTSIDE = re.compile(r"dump|file|_dir|path|cache|autotune|extra_|_(?:to|from)=|
 # compiles the built-in step with it. Every supported version of XLA knows each flag, and none turns off a safeguard.
 TRAINING_FLAGS: dict[str, Any] = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
-    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_enable_triton_gemm": False,  # the matmul rates are cuBLAS's
+    # By default a layer's reduce-scatters are combined into one at its end, with no matmul left to overlap with.
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**20,
 }
 
 

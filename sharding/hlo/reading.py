@@ -23,7 +23,7 @@ from .matmuls import Arithmetic
 from .memory import Buffer, Memory
 from .module import Module
 from .phases import assign_parts, assign_phases, name_moved_reductions
-from .rewrites import combine_collectives, expand_ragged_dots, simplify
+from .rewrites import combine_collectives, expand_ragged_dots, reducer, simplify
 from .schedule import (
     assign_regions,
     hideable,
@@ -47,6 +47,10 @@ _ROUTED_ROWS = (
     "A grouped matmul counts the rows that are routed to it, not its whole buffer. That assumes a balanced router: "
     "the step waits for the busiest device."
 )
+
+
+def _adds_atomically(scatter: Op) -> bool:
+    return reducer(scatter) == ("add",) and scatter.instruction.attributes.get("unique_indices") != "true"
 
 
 def _routed(kernel: Op, work: Arithmetic, share: float) -> tuple[Arithmetic, float]:
@@ -138,7 +142,10 @@ class Tally:
         if work.grouped and work.shape and (share := routed_share(op, self.exchanged)) < 1:
             work, moved = _routed(op, work, share)
             self.notes.append(_ROUTED_ROWS)
-        self.kernels.append(Kernel(bytes=round(moved), **work._asdict(), **self._work(op, count)))
+        scatters = [inner for inner in op.inner or [op] if inner.opcode == "scatter" and _adds_atomically(inner)]
+        if scattered := sum(scatter.inputs[-1].shape.size for scatter in scatters):
+            work = work._replace(dtype=scatters[0].outputs[0].shape.dtype)
+        self.kernels.append(Kernel(bytes=round(moved), scattered=scattered, **work._asdict(), **self._work(op, count)))
 
     def _add_collective(self, op: Op, count: int) -> None:
         groups = self.topology.groups(op.instruction)
