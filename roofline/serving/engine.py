@@ -91,20 +91,20 @@ class Timing:
 
     Attributes:
         price: Its ledger on the cluster.
-        routing_s: What MoE routing adds to the ledger's kernels.
+        latency_s: The GPU's time to start each kernel and to route each MoE layer, which `price` leaves out.
         dispatch_s: The time in which the host launches its kernels. It is 0 under a CUDA graph, and on a TPU.
         sampling_s: The host's work for its sequences, between this pass and the next.
     """
 
     price: Price
-    routing_s: Amount = 0.0
+    latency_s: Amount = 0.0
     dispatch_s: Amount = 0.0
     sampling_s: Amount = 0.0
 
     @cached_property
     def gpu_s(self) -> Amount:
         """The GPU's time, if it never waits for a kernel launch."""
-        return self.price.step_time_s + self.routing_s
+        return self.price.step_time_s + self.latency_s
 
     @cached_property
     def seconds(self) -> Amount:
@@ -127,7 +127,7 @@ class Timing:
         # Where the entries overlap, as under the book's assumptions, each counts by its share of their sum.
         scale = price.step_time_s / sum(spent.values())
         causes = {cause: seconds * scale for cause, seconds in spent.items()}
-        return causes | {"overhead": causes["overhead"] + self.routing_s}
+        return causes | {"overhead": causes["overhead"] + self.latency_s}
 
     def saved_s(self, joining: "Timing") -> Amount:
         """Returns the GPU seconds by which this pass and another take less as one pass than in turn.
@@ -135,9 +135,8 @@ class Timing:
         Each one's arithmetic fills the time for which the other only waits for weights, and latency is paid once.
         """
         filled_s = np.minimum(self._idle_s + joining._idle_s, self._matmuls_s)
-        launches_s = total(kernel.count for kernel in self.price.ledger.kernels) * self.price.cluster.gpu.launch_s
         unpacking_s = total(kernel.count * times.compute_s for kernel, times in self._timed if kernel.name == UNPACKING)
-        return filled_s + launches_s + unpacking_s + self.routing_s + self.gpu_causes["network_latency"]
+        return filled_s + unpacking_s + self.latency_s + self.gpu_causes["network_latency"]
 
     @property
     def _timed(self) -> Iterator[tuple[Kernel, Roofline]]:
@@ -193,18 +192,20 @@ class Platform(Target):
 
     @cached_property
     def _engine_stack(self) -> Stack:
-        stack, engine = replace(self.stack, experts=1.0), self.engine  # engines have tuned grouped matmuls
+        stack, engine = replace(self.stack, grouped_passes=0.0), self.engine  # engines have tuned grouped matmuls
         if self._is_tpu:  # a torus has no link to every peer
             return stack
         return replace(stack, one_shot=engine.one_shot * engine.latency, fp8=engine.quantized_efficiency)
 
     @cached_property
     def _engine_cluster(self) -> Cluster:
-        """The cluster as the engine's kernels find it. An HBM efficiency that its file states is kept."""
+        """The cluster as the engine's kernels find it. An HBM efficiency that its file states is kept.
+
+        A step's small kernels each wait for the one before, so `time` adds their whole launch, even in a CUDA graph.
+        """
         gpu, stated = self.cluster.gpu, self.cluster.description.get("gpu", {})
         efficiency = stated.get("hbm_efficiency", self.engine.hbm_efficiency)
-        launch_s = gpu.launch_s if self._is_tpu else gpu.launch_s * self.engine.latency
-        return replace(self.cluster, gpu=replace(gpu, hbm_efficiency=efficiency, launch_s=launch_s))
+        return replace(self.cluster, gpu=replace(gpu, hbm_efficiency=efficiency, launch_s=0.0))
 
     def price(self, ledger: Ledger) -> Price:
         """Prices a ledger with the engine's kernels and collectives."""
@@ -234,12 +235,13 @@ class Platform(Target):
         if self.ideal:  # the book counts only matmuls and attention
             heavy = tuple(kernel for kernel in ledger.kernels if kernel.kind != "other")
             return Timing(self.price(self._on_this_chip(replace(ledger, kernels=heavy), step.job.dtype)))
-        routing_s = engine.tpu_routing_s if self._is_tpu else engine.routing_s * engine.latency
-        launches = 0 if step.decode or self._is_tpu else total(kernel.count for kernel in ledger.kernels)
+        factor, routing_s = (1, engine.tpu_routing_s) if self._is_tpu else (engine.latency, engine.routing_s)
+        kernels = total(kernel.count for kernel in ledger.kernels)
+        eager_launches = 0 if step.decode or self._is_tpu else kernels * ceil_div(step.new_tokens, CHUNK_TOKENS)
         return Timing(
             self.price(self._on_this_chip(ledger, step.job.dtype)),
-            routing_s=step.service.model.moe_layers * routing_s,
-            dispatch_s=launches * ceil_div(step.new_tokens, CHUNK_TOKENS) * engine.dispatch_s * engine.latency,
+            latency_s=factor * (kernels * self.cluster.gpu.launch_s + step.service.model.moe_layers * routing_s),
+            dispatch_s=factor * eager_launches * engine.dispatch_s,
             sampling_s=step.sequences * engine.sequence_s,
         )
 
