@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import importlib
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from types import ModuleType
@@ -75,8 +76,11 @@ def installed_version(package: str) -> str:
 
 
 class _Library(NamedTuple):
+    """A package that was imported ahead, and the environment variables that its import read and wrote."""
+
     modules: dict[str, ModuleType]
-    settings: Settings  # that were read during its import
+    read: Settings
+    written: Settings
 
 
 _AHEAD: dict[str, _Library] = {}  # in the order of their imports
@@ -87,46 +91,52 @@ def import_ahead(names: list[str], settings: Settings, ours: str) -> None:
 
     The module `ours` is imported with JAX. A library that fails is left for the script to fail on.
     """
-    before = dict(os.environ)
+    original = dict(os.environ)
     _set_environment(settings)
-    for name in names:
-        library = _AHEAD.setdefault(name.partition(".")[0], _Library({}, {}))
-        with contextlib.suppress(Exception), _noting_reads(library.settings):
-            importlib.import_module(name)
-            importlib.import_module(ours)
-    _set_environment({name: before.get(name) for name in settings})
+    for package, modules in itertools.groupby(names, lambda name: name.partition(".")[0]):
+        before = dict(os.environ)
+        with _noting_reads() as read, contextlib.suppress(Exception):
+            for name in (*modules, ours):
+                importlib.import_module(name)
+        _AHEAD[package] = _Library({}, {name: before.get(name) for name in read}, _changes(before, os.environ))
+    _set_environment(_changes(os.environ, original))
     for name in list(sys.modules):
         if (package := name.partition(".")[0]) in _AHEAD:
             _AHEAD[package].modules[name] = sys.modules.pop(name)
 
 
+def _changes(old: Mapping[str, str], new: Mapping[str, str]) -> Settings:
+    return {name: new.get(name) for name in {*old, *new} if old.get(name) != new.get(name)}
+
+
 def _set_environment(settings: Settings) -> None:
     for name, value in settings.items():
-        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 @contextlib.contextmanager
-def _noting_reads(settings: Settings) -> Iterator[None]:
+def _noting_reads() -> Iterator[set[str]]:
     mapping: Any = type(os.environ)
-    read = mapping.__getitem__
+    get, read = mapping.__getitem__, set()
 
     def noted(self: Any, name: str) -> str:
-        if self is os.environ:
-            with contextlib.suppress(KeyError):
-                settings.setdefault(name, read(self, name))
-            settings.setdefault(name, None)
-        return read(self, name)
+        read.add(os.fsdecode(name))
+        return get(self, name)
 
     mapping.__getitem__ = noted
     try:
-        yield
+        yield read
     finally:
-        mapping.__getitem__ = read
+        mapping.__getitem__ = get
 
 
 class _AheadFinder:
-    def __init__(self, start_again: Callable[[Settings], NoReturn]) -> None:
+    def __init__(self, start_again: Callable[[Settings | None], NoReturn]) -> None:
         self._start_again, self._original = start_again, dict(os.environ)
+        self._read = {variable for library in _AHEAD.values() for variable in library.read}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in _AHEAD or name not in _AHEAD[name].modules or not (spec := PathFinder.find_spec(name)):
@@ -137,24 +147,24 @@ class _AheadFinder:
     def _reveal(self, wanted: str) -> None:
         """Puts a library into `sys.modules`, after those that were imported before it, since it may hold them."""
         for name in list(_AHEAD)[: list(_AHEAD).index(wanted) + 1]:
-            modules, settings = _AHEAD[name]
+            modules, read, written = _AHEAD[name]
             spec = PathFinder.find_spec(name)
             if name in modules and (not spec or spec.origin != modules[name].__file__):
-                self._start_again({})
-            if any(os.environ.get(variable) != value for variable, value in settings.items()):
-                read = {variable for library in _AHEAD.values() for variable in library.settings}
-                now = {variable: os.environ.get(variable) for variable in read}
-                self._start_again({key: value for key, value in now.items() if value != self._original.get(key)})
+                self._start_again(None)
+            if any(os.environ.get(variable) != value for variable, value in read.items()):
+                changes = _changes(self._original, os.environ)
+                self._start_again({variable: changes[variable] for variable in changes.keys() & self._read})
+            _set_environment(written)
             del _AHEAD[name]
             sys.modules.update(modules)
             for module in [module for module in _HOOKS.waiting if module in modules]:
                 _HOOKS.run_hooks(module)
 
 
-def reveal_on_import(start_again: Callable[[Settings], NoReturn]) -> None:
+def reveal_on_import(start_again: Callable[[Settings | None], NoReturn]) -> None:
     """Hands the script what was imported ahead. If that does not suit it, calls `start_again` with what would.
 
-    Those settings are empty if the script needs other files.
+    Those settings are None if the script needs other files.
     """
     if _AHEAD:
         sys.meta_path.insert(0, _AheadFinder(start_again))

@@ -146,7 +146,7 @@ class Launcher:
                 ended = run.close(gently=message[0] != "silence")
             if message[0] != "settings":
                 return self._captured(message, ended, "".join(run.last_lines))
-            if settings or not message[1]:  # no import that is made ahead of the script suits it
+            if settings is not None or message[1] is None:  # no import that is made ahead of the script suits it
                 self._shares_imports = False
             settings = message[1]
 

@@ -144,7 +144,7 @@ class _ScriptProcess:
             self._deadline += time.monotonic() - start
         return answer
 
-    def _start_again(self, settings: dict[str, str | None]) -> NoReturn:
+    def _start_again(self, settings: imports.Settings | None) -> NoReturn:
         with self._speaking:
             self._send("settings", settings)
             os._exit(0)

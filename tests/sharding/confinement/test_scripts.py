@@ -104,6 +104,7 @@ def test_variants_share_the_imports_but_neither_files_nor_settings(script, capsy
         import os, sys
         assert "jax" not in sys.modules and not os.path.exists("started")
         open("started", "w").close()
+        print("imported ahead:", "numpy" in sys.modules)
         os.environ["XLA_FLAGS"] = "--xla_gpu_enable_triton_gemm=false"
         if sys.argv[1] == "64": os.environ["JAX_ENABLE_X64"] = "1"
         import optax
@@ -119,6 +120,7 @@ def test_variants_share_the_imports_but_neither_files_nor_settings(script, capsy
         rows: flops(rows) for rows in (16, 32, 64)
     }
     printed = capsys.readouterr().err
+    assert "imported ahead: False" not in printed or sys.platform != "linux"
     assert all(f"[rows={rows}] floats are float{bits} on 8" in printed for rows, bits in ((16, 32), (64, 64), (32, 32)))
 
 
