@@ -60,8 +60,8 @@ class Problem:
 
     @property
     def stack(self) -> str:
-        """The name of the training software."""
-        return self.target.stack.name
+        """The name of the shipped stack that the training software is, or that its stack file is like."""
+        return self.target.stack.shipped
 
     def runnable(self, space: Space) -> Space:
         """Returns the space without what the trainer cannot run, or else the stack, unless that is pinned."""

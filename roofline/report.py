@@ -21,6 +21,7 @@ from .workload.layout import Layout
 
 # Scopes that JAX adds by itself, which say nothing about the work.
 _PLUMBING = {"", "while", "body", "closed_call", "checkpoint", "rematted_computation", "shard_map", "dot_general"}
+_PLUMBING |= {"eval_jaxpr"}
 _NAMED_SCOPES = 3
 
 
@@ -220,7 +221,7 @@ class Report(Result):
     @property
     def memory(self) -> dict[str, int]:
         """The same by part, such as `weights` and `activations`."""
-        parts = {part: round(float(held)) for part, held in self.ledger.memory.items()}
+        parts = {part: round(float(held * self.price.stack.memory)) for part, held in self.ledger.memory.items()}
         spilled = round(float(self.ledger.host_bytes - self.cluster.host_memory_bytes))
         return parts | ({SPILLED: spilled} if spilled > 0 else {})
 

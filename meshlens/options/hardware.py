@@ -5,10 +5,10 @@ from typing import Any
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import PRESETS, Cluster, load_cluster
-from meshlens.roofline.hardware.stack import STACKS, load_stack
+from meshlens.roofline.hardware.stack import STACKS, Stack, load_stack
 from meshlens.roofline.target import Target
 
-from .declaration import Options, choice, count, option, parse_names, parse_share, switch
+from .declaration import Options, count, one_of, option, parse_names, parse_share, switch
 
 RUNS_ON = "What it runs on"
 CLUSTERS = f"A TOML file or a preset: {', '.join(PRESETS)}"
@@ -29,6 +29,10 @@ def parse_margin(text: str, name: str) -> float:
     if (margin := parse_share(text, name)) >= 1:
         raise InputError(f"{name}={text} leaves no memory. Choose less than 100%.")
     return margin
+
+
+def _parse_stack(text: str, name: str) -> str:
+    return load_stack(text).name if text.lower().endswith(".toml") else one_of(tuple(STACKS))(text, name)
 
 
 def _refuse_cloud_name(cluster: str | Cluster) -> None:
@@ -52,7 +56,14 @@ class HardwareOptions(Options):
     gpus_per_domain: int | None = count(
         "GPUs used of each NVLink domain (default: as many as keep groups whole)", section=RUNS_ON
     )
-    stack: str = choice(tuple(STACKS), "The training software", default="jax", section=RUNS_ON)
+    stack: str | Stack = option(
+        "NAME",
+        f"The training software: a TOML file from calibrate, or one of {', '.join(STACKS)}",
+        _parse_stack,
+        default="jax",
+        section=RUNS_ON,
+        takes=Stack,
+    )
     memory_margin: float = option(
         "SHARE", "Share of GPU memory to keep free, as in 0.1 or 10%", parse_margin, default="0", section=RUNS_ON
     )
@@ -83,8 +94,8 @@ class HardwareOptions(Options):
         return next(filter(None, (each.topology.fixed_gpus for each in clusters)), None)
 
     def _torus(self, cluster: Cluster, *, alone: bool) -> Cluster:
-        if self.stack != "jax":
-            raise InputError(f"{self.stack} is not priced on a TPU, and {cluster.name} is one. Take JAX, or GPUs.")
+        if (stack := load_stack(self.stack).shipped) != "jax":
+            raise InputError(f"{stack} is not priced on a TPU, and {cluster.name} is one. Take JAX, or GPUs.")
         if alone:
             self.refuse(["gpus_per_domain"], "is for GPUs, and a job takes all the chips of a TPU slice")
         return cluster.sliced(self.topology, self.slices)

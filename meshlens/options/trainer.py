@@ -6,6 +6,7 @@ from typing import Self
 
 from meshlens.candidates import Problem
 from meshlens.roofline.errors import InputError
+from meshlens.roofline.hardware.stack import load_stack
 from meshlens.roofline.workload.job import Job
 from meshlens.trainers.config import TRAINERS, Config, load_trainer, read_config
 from meshlens.trainers.trainer import Given, Trainer
@@ -50,11 +51,11 @@ class TrainerOptions(JobOptions, HardwareOptions):
         if not options.launcher:
             return options
         stack = options.launcher.stack
-        if "stack" in self.given and self.stack != stack:
-            raise InputError(
-                f"{options.launcher.title} runs on the {stack} stack, not {self.stack}. Leave --stack out."
-            )
-        return replace(options, stack=stack)
+        if "stack" not in self.given:
+            return replace(options, stack=stack)
+        if (named := load_stack(self.stack).shipped) != stack:
+            raise InputError(f"{options.launcher.title} runs on the {stack} stack, not {named}. Leave --stack out.")
+        return options
 
     def problem(self, job: Job, gpus: int, more: Mapping[str, str] = {}) -> Problem:
         """Returns what is to be priced. `more` has further options that its output should restate."""

@@ -35,7 +35,7 @@ from .words import hardware_text, kernel_name, percent, regime, zero_note
 
 def notes(report: Report) -> Iterator[str]:
     """Yields the notes of the ledger, and then those that follow from the job and its price."""
-    job, pipeline, stack = report.job, report.ledger.pipeline, report.price.stack.name
+    job, pipeline, stack = report.job, report.ledger.pipeline, report.price.stack.shipped
     yield from report.ledger.notes
     yield from hardware_notes(report)
     if count := len(report.unknown):

@@ -127,7 +127,7 @@ class Space:
 
     def runnable_on(self, stack: str | Stack) -> "Space":
         """Returns this space with only what a stack can run."""
-        return self.limited_to(abilities_of(stack if isinstance(stack, str) else stack.name))
+        return self.limited_to(abilities_of(stack if isinstance(stack, str) else stack.shipped))
 
     def narrowed(self, pins: dict[str, tuple[Any, ...]]) -> "Space":
         """Returns this space with more pins. Values that it rules out are dropped, and so is a pin left empty."""

@@ -29,6 +29,7 @@ from meshlens.options.job import TRAINED, model_of, model_option
 from meshlens.options.trainer import LAUNCHED, TrainerOptions
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import Cluster
+from meshlens.roofline.hardware.stack import load_stack
 from meshlens.roofline.search.fewest import NODE
 from meshlens.roofline.search.space import Space
 from meshlens.roofline.units import GB, parse_count, parse_number
@@ -233,7 +234,13 @@ class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
         """Returns the forecast for this offer, with the way to launch its layout on a trainer or in plain JAX."""
         found = forecast(make_plan(self._request(), curve=bool(self.scaling or self.html or self.plot)))
         report, found = found.report, replace(found, config=self.own_run)
-        if not ((self.launcher or self.stack == "jax") and report and report.job and report.layout and report.fits):
+        if not (
+            (self.launcher or load_stack(self.stack).shipped == "jax")
+            and report
+            and report.job
+            and report.layout
+            and report.fits
+        ):
             return found
         run = Run(report.job, report.cluster, report.layout)
         return replace(found, launch=launch(run, self.launcher, report.memory_bytes))

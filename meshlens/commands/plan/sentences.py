@@ -303,7 +303,8 @@ def _of_the_layout(plan: Forecast) -> Iterator[str]:
         yield (
             f"Times are lower bounds, for {chip(plan)}s with unlimited memory and the layout {plan.timed_layout_text}."
         )
-    if layout and layout.pp > 1 and layout.schedule != "gpipe" and plan.assumptions.stack == "jax":
+    on_jax = plan.report and plan.report.price.stack.shipped == "jax"
+    if layout and layout.pp > 1 and layout.schedule != "gpipe" and on_jax:
         yield f"{layout.schedule} needs a pipeline runtime. For what plain jit can run, use --only=schedule=gpipe."
     if predicted and predicted.fit == "tight":
         remedy = f"--memory_margin={math.ceil(100 * predicted.safe_margin)}% plans with enough room."

@@ -73,7 +73,7 @@ def assumptions(problem: Problem) -> str:
     job = problem.job
     unusual = ["naive attention"] * (job.attention == "naive") + ["ideal hardware"] * problem.target.ideal
     others = [f"--{name}={text}" for name, text in problem.options if name not in _IN_THE_HEADING]
-    return ", ".join([job.precision, f"{problem.stack} stack", *unusual, *others])
+    return ", ".join([job.precision, f"{problem.target.stack.name} stack", *unusual, *others])
 
 
 def command(row: Candidate) -> str:

@@ -32,7 +32,7 @@ _CSV_FIGURES = ("mfu", "tokens_per_s", "memory_bytes", "fits", "missing_bytes", 
 def problem_document(problem: Problem) -> Json:
     """Returns the keys that say what was priced."""
     job = problem.job
-    return cluster_document(problem.cluster, problem.stack, problem.target.ideal, job.operands.dtype) | {
+    return cluster_document(problem.cluster, problem.target.stack.name, problem.target.ideal, job.operands.dtype) | {
         **config_document(problem.config),
         "model": model_document(job.model) | {"trained_params": job.trained_params},
         "job": {
