@@ -1,17 +1,18 @@
 """One job on one cluster, and the layouts that are candidates for it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.findings.checks import with_findings
-from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.hardware.cluster import Cluster
 from meshlens.roofline.ledger import Ledger
 from meshlens.roofline.report import Report
 from meshlens.roofline.search import Abilities, Choice, Found, Space
 from meshlens.roofline.search.exact import complete, search_on
+from meshlens.roofline.search.reports import formula_reports
 from meshlens.roofline.target import Target
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import AXES, Layout, parse_layout
@@ -102,10 +103,21 @@ class Problem:
         """Writes a layout so that `--layout` reads it back as the same one."""
         return layout.text(self.job.model)
 
+    @cached_property
+    def _formula_reports(self) -> dict[Layout, Report]:
+        return {}
+
+    def prepare(self, layouts: Iterable[Layout]) -> None:
+        """Prices several layouts by the formulas at once, which is faster than asking `report` for each in turn."""
+        new = [layout for layout in layouts if layout not in self._formula_reports]
+        self._formula_reports.update(formula_reports(self.target, self.job, new))
+
     def report(self, layout: Layout, ledger: Ledger | None = None) -> Report:
         """Prices a layout from the formulas, unless a compiled `ledger` is given."""
-        ledger = ledger or formula_ledger(self.job, layout, self.target.stack)
-        return self.target.report(ledger, self.job, layout, findings=False)
+        if ledger:
+            return self.target.report(ledger, self.job, layout, findings=False)
+        self.prepare([layout])
+        return self._formula_reports[layout]
 
 
 @dataclass(frozen=True)

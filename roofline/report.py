@@ -1,15 +1,17 @@
 """The report: one ledger priced on one cluster, with every figure that follows from that."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Any
 
 from .hardware.cluster import Cluster, load_cluster
 from .hardware.stack import Stack, load_stack
 from .io import join_settings
 from .ledger import Kernel, Ledger, Unknown
 from .pricing.communication import Network, gpus_per_domain, phase_of
-from .pricing.confidence import fit_verdict, time_error
+from .pricing.confidence import TimeRange, fit_verdict, time_range
+from .pricing.kernels import Roofline
 from .pricing.step import PhaseTimes, Price
 from .result import FORMAT as FORMAT
 from .result import Json, Result
@@ -107,27 +109,29 @@ def collective_costs(price: Price) -> list[CollectiveCost]:
 
 def kernel_costs(price: Price) -> list[KernelCost]:
     """Returns the kernels, with those that are alike as one, costliest first."""
-    totals: dict[tuple[object, ...], KernelCost] = {}
+    alike: dict[tuple[Any, ...], list[tuple[Kernel, Roofline]]] = defaultdict(list)
     for kernel, times in zip(price.ledger.kernels, price.rooflines, strict=True):
-        name, shape = kernel_label(kernel), kernel.shape and tuple(round(size) for size in kernel.shape)
-        alike = name, kernel.kind, kernel.phase, kernel.dtype, kernel.where, shape
-        total = totals.get(alike) or KernelCost(
+        shape = kernel.shape and tuple(map(round, kernel.shape))
+        alike[kernel_label(kernel), kernel.kind, kernel.phase, kernel.dtype, kernel.where, shape].append(
+            (kernel, times)
+        )
+    costs = [
+        KernelCost(
             name=name,
-            kind=kernel.kind,
-            phase=kernel.phase,
-            dtype=kernel.dtype,
-            where=kernel.where,
+            kind=kind,
+            phase=phase,
+            dtype=dtype,
+            where=where,
             shape=shape,
-            bound="compute" if times.compute_s >= times.memory_s else "memory",
+            bound="compute" if runs[0][1].compute_s >= runs[0][1].memory_s else "memory",
+            count=plain_number(sum(kernel.count for kernel, _ in runs)),
+            flops=plain_number(sum(kernel.flops * kernel.count for kernel, _ in runs)),
+            bytes=plain_number(sum(kernel.bytes * kernel.count for kernel, _ in runs)),
+            time_s=plain_number(sum(times.total_s * kernel.count for kernel, times in runs)),
         )
-        totals[alike] = replace(
-            total,
-            count=total.count + plain_number(kernel.count),
-            flops=total.flops + plain_number(kernel.flops * kernel.count),
-            bytes=total.bytes + plain_number(kernel.bytes * kernel.count),
-            time_s=total.time_s + plain_number(times.total_s * kernel.count),
-        )
-    return sorted(totals.values(), key=lambda total: -total.time_s)
+        for (name, kind, phase, dtype, where, shape), runs in alike.items()
+    ]
+    return sorted(costs, key=lambda cost: -cost.time_s)
 
 
 def network_loads(price: Price) -> list[NetworkLoad]:
@@ -183,20 +187,20 @@ class Report(Result):
         """How many GPUs run the step."""
         return int(self.price.gpus)
 
-    @property
+    @cached_property
     def step_time_s(self) -> float:
         """The predicted seconds of one step."""
         return float(self.price.step_time_s)
 
-    @property
-    def error(self) -> float:
-        """Four in five published runs from sources left out of the fit lie within this share of their prediction."""
-        return time_error(self.price)
+    @cached_property
+    def time_range(self) -> TimeRange:
+        """How much faster and slower than predicted four in five real runs are, and the evidence for that."""
+        return time_range(self.price)
 
     @property
     def step_time_range_s(self) -> tuple[float, float]:
         """The shortest and the longest step time that is likely."""
-        return self.step_time_s / (1 + self.error), self.step_time_s * (1 + self.error)
+        return self.step_time_s / (1 + self.time_range.faster), self.step_time_s * (1 + self.time_range.slower)
 
     @property
     def mfu(self) -> float:
@@ -218,7 +222,7 @@ class Report(Result):
         """The bytes that a GPU holds at the peak of the step."""
         return round(float(self.price.memory_bytes))
 
-    @property
+    @cached_property
     def memory(self) -> dict[str, int]:
         """The same by part, such as `weights` and `activations`."""
         parts = {part: round(float(held * self.price.stack.memory)) for part, held in self.ledger.memory.items()}
@@ -240,7 +244,7 @@ class Report(Result):
         """Whether the step fits in a GPU's memory."""
         return not self.missing_bytes
 
-    @property
+    @cached_property
     def fit(self) -> str:
         """`yes` or `no`, or `tight` if the memory is too near the capacity, on either side, to tell."""
         return "no" if self.memory_margin and not self.fits else fit_verdict(self.price)
@@ -307,12 +311,12 @@ class Report(Result):
         """The size of each mesh axis, outermost first."""
         return {axis: int(size) for axis, size in self.ledger.mesh.items()}
 
-    @property
+    @cached_property
     def gpus_per_domain(self) -> int:
         """How many GPUs of each NVLink domain the job uses."""
         return int(gpus_per_domain(self.ledger.mesh, self.cluster))
 
-    @property
+    @cached_property
     def flops(self) -> dict[str, float]:
         """The FLOPs that run, recomputation included, by kind of kernel: `matmul`, `attention` and `other`."""
         return {kind: plain_number(self.ledger.flops(kind)) for kind in ("matmul", "attention", "other")}
@@ -322,7 +326,7 @@ class Report(Result):
         """The bytes that kernels read from the GPU's memory and write to it."""
         return plain_number(self.ledger.hbm_bytes)
 
-    @property
+    @cached_property
     def time_s(self) -> dict[str, float]:
         """The step's seconds by cause: `compute`, `communication`, `bubble`, `offload` and `overhead`."""
         return self.price.breakdown

@@ -89,6 +89,7 @@ def document(report: Report) -> Json:
         "fit": report.fit,
         "step_time_s": report.step_time_s,
         "step_time_range_s": report.step_time_range_s,
+        "step_time_range_basis": range_basis(report) or None,
         "full_overlap_s": report.full_overlap_s,
         "no_overlap_s": report.no_overlap_s,
         "time_s": report.time_s,
@@ -273,7 +274,10 @@ def blocks(report: Report, collectives: int, kernels: int, charts: Sequence[Char
     tables = [collectives_table(report, collectives)] if report.collective_costs else []
     tables += [kernels_table(report, kernels)] if report.kernel_costs and report.step_time_s else []
     tables += [_not_counted(report)] if report.unknown else []
-    figures: list[Block] = [summary(report), remarks(list(notes(report)), attached=True)]
+    figures: list[Block] = [
+        summary(report),
+        remarks([*notes(report), *filter(None, [range_basis(report)])], attached=True),
+    ]
     if charts is None:
         return [*figures, *tables, findings(report)]
     return [findings(report), *figures, *charts, mesh_picture(report), *tables]
@@ -293,6 +297,11 @@ def likely(report: Report) -> str:
     return (
         f"likely {show_seconds(low_s)} to {show_seconds(high_s)}" if high_s > low_s and not report.lower_bound else ""
     )
+
+
+def range_basis(report: Report) -> str:
+    """Says what evidence the likely range rests on. The text is empty if there is no such range."""
+    return report.time_range.basis if likely(report) else ""
 
 
 def fit(report: Report) -> str:

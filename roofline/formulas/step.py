@@ -195,11 +195,11 @@ def _with_memory(ledger: Ledger, local: PerGpu) -> Ledger:
 def formula_ledger(job: Job, layout: Layout, stack: str | Stack = "jax") -> Ledger:
     """Returns one layout's ledger on a software stack, in plain Python numbers."""
     ledger = grid_ledger(job, layout, load_stack(stack))
-    collectives = tuple(_on_its_own_axes(each, layout) for each in ledger.collectives if each.bytes)
+    collectives = tuple(on_its_own_axes(each, layout) for each in ledger.collectives if each.bytes)
     return plain(replace(ledger, collectives=collectives))
 
 
-def _on_its_own_axes(collective: Collective, layout: Layout) -> Collective:
+def on_its_own_axes(collective: Collective, layout: Layout) -> Collective:
     """Leaves out the axes along which its groups have one member, and puts the others in mesh order."""
     if "ep" in collective.axes or not isinstance(collective.groups, Strided):
         return collective

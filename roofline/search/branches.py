@@ -18,7 +18,7 @@ from ..units import Amount
 from ..workload.job import Job
 from ..workload.layout import AXES, Layout
 from ..workload.rules import divisors
-from .grids import Enumeration, Grid, Rows, size, take
+from .grids import Enumeration, Grid, Rows, place_among, size, take
 from .scores import DOES_NOT_FIT, Choice, Scorer, first_of_each, scores
 from .space import Space
 
@@ -155,6 +155,8 @@ def _grids(job: Job, target: Target, gpus: int, space: Space) -> Iterator[tuple[
     for order, tp_overlap in itertools.product(orders, tp_overlaps):
         layouts = Enumeration(job, space, {"order": order, "tp_overlap": tp_overlap})
         rows = layouts.crossed(layouts.meshes(target.cluster, gpus), "etp")
+        if space.meshes:
+            rows = take(rows, place_among(space.meshes, Layout(**rows), (*AXES, "etp")) >= 0)  # type: ignore[arg-type]
         if size([whole := layouts.grid(rows, *OPEN_KEYS, *BRANCH_KEYS)]):
             yield layouts, whole
 

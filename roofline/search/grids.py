@@ -141,6 +141,12 @@ def take(rows: Rows, index: Any) -> Rows:
     return {key: values[index] for key, values in rows.items()}
 
 
+def place_among(layouts: Sequence[Layout], grid: Layout, keys: Sequence[str]) -> Amount:
+    """Returns for each row of a grid the index of the layout that has the same values of `keys`, or else −1."""
+    same = [np.logical_and.reduce([getattr(grid, key) == getattr(layout, key) for key in keys]) for layout in layouts]
+    return np.where(np.any(same, axis=0), np.argmax(same, axis=0), -1)
+
+
 def size(grids: Iterable[Grid]) -> int:
     """Returns how many layouts the grids have together, valid or not."""
     return sum(math.prod(grid.shape) for grid in grids)

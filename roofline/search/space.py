@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..hardware.stack import Stack
 from ..units import Amount
 from ..workload.job import Job
-from ..workload.layout import CHOICES, Layout, parse_setting
+from ..workload.layout import AXES, CHOICES, Layout, parse_setting
 from ..workload.rules import Rule, valid
 
 # What a stack or a trainer can run, so that a search offers nothing else.
@@ -75,6 +75,7 @@ class Space:
         pins: For a layout key, the values that the user listed.
         bounds: The user's other conditions, each as a key, a sign such as `<=` and a value.
         abilities: What the training software can run. A pin overrides it.
+        meshes: If any are listed, the only meshes, each with its `etp`.
 
     Example:
         >>> Space.parse("tp<=8,remat=full|none").runnable_on("jax").options("schedule", ["1f1b", "gpipe"])
@@ -84,6 +85,7 @@ class Space:
     pins: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     bounds: tuple[tuple[str, str, Any], ...] = ()
     abilities: Abilities = field(default_factory=Abilities)
+    meshes: tuple[Layout, ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> "Space":
@@ -120,6 +122,12 @@ class Space:
     def pinned(self, settings: dict[str, Any]) -> "Space":
         """Returns this space with each of `settings` pinned to its one value, in place of any earlier pin."""
         return replace(self, pins=self.pins | {key: (value,) for key, value in settings.items()})
+
+    def on_meshes(self, layouts: Sequence[Layout]) -> "Space":
+        """Returns this space with only the meshes of these layouts, and only their values of `ep` and `order`."""
+        keys = (*AXES, "ep", "etp", "order")
+        pins = {key: tuple(dict.fromkeys(getattr(layout, key) for layout in layouts)) for key in keys}
+        return replace(self, pins=self.pins | pins, meshes=tuple(layouts))
 
     def limited_to(self, abilities: Abilities) -> "Space":
         """Returns this space with only what a trainer can run, in place of any earlier such limit."""

@@ -42,7 +42,7 @@ def test_in_a_list_the_shape_is_for_the_tpu_alone(meshlens):
 
 def test_a_chip_with_no_measured_run_says_so_and_has_a_wider_range():
     guessed, known = (library.explain(cluster=name, layout="fsdp=8", compile=0).report for name in ("l40s", "h100"))
-    assert guessed.error > 1.5 * known.error
+    assert guessed.time_range.slower > known.time_range.slower and "few published runs" in guessed.time_range.basis
     assert [any("No measured" in note for note in each.notes) for each in (guessed, known)] == [True, False]
 
 

@@ -9,6 +9,7 @@ from meshlens.roofline.report import build_report
 from meshlens.roofline.search import Abilities, Space, search
 from meshlens.roofline.search.exact import complete
 from meshlens.roofline.search.fewest import fewest_gpus
+from meshlens.roofline.search.reports import formula_reports
 from meshlens.roofline.target import Target
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
@@ -160,3 +161,16 @@ def test_the_fewest_gpus_hold_the_weights_and_gradients():
 def test_refusals(gpus, only, message):
     with pytest.raises(InputError, match=message):
         best("llama3-8b", gpus, 64, only=only)
+
+
+@pytest.mark.parametrize(
+    ("model", "cluster", "stack"),
+    [("mixtral-8x7b", "h100", "megatron"), ("llama3-8b", "tpu-v5p", "jax"), ("qwen3-30b-a3b", "gb200", "generic")],
+)
+def test_reports_sliced_from_a_grid_equal_those_priced_one_by_one(model, cluster, stack):
+    job, target = Job(load_model(model), 64, 4096), Target.of(cluster, stack)
+    layouts = [choice.layout for choice in search(job, target.cluster, 32, stack=stack).best[::6]]
+    for layout, report in formula_reports(target, job, layouts).items():
+        alone = target.report(formula_ledger(job, layout, stack), job, layout, findings=False)
+        assert report.step_time_s == pytest.approx(alone.step_time_s, rel=1e-12)
+        assert (report.memory, repr(report)) == (alone.memory, repr(alone))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from meshlens.render.blocks import Fields
+from meshlens.render.report import range_basis
 from meshlens.render.report_charts import hardware_notes
 from meshlens.render.words import counted, listed
 from meshlens.roofline.report import Report
@@ -266,7 +267,9 @@ MOVED = 0.1  # the share by which checkpoints may be off the interval that was a
 
 def notes(plan: Forecast) -> list[str]:
     """Returns what a reader of the figures has to know."""
-    return [*config_remarks(plan.config), *_of_the_question(plan), *_of_the_layout(plan), *_of_the_run(plan)]
+    basis = [range_basis(plan.report)] if plan.report and plan.basis != "mfu" else []
+    said = [*config_remarks(plan.config), *_of_the_question(plan), *_of_the_layout(plan), *_of_the_run(plan), *basis]
+    return list(filter(None, said))
 
 
 def shared_notes(plans: Sequence[Forecast]) -> list[str]:

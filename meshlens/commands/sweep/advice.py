@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from meshlens.candidates import Candidate
 from meshlens.render.progress import tell
-from meshlens.render.report import likely
+from meshlens.render.report import likely, range_basis
 from meshlens.render.report_charts import placement_text
 from meshlens.render.words import counted, listed, regime, whole_percents
 from meshlens.roofline.io import split_settings
@@ -29,6 +29,7 @@ def recommendation(sweep: Sweep) -> list[str]:
         return list(_nothing_fits(sweep))
     sentences = [f"Use {best.name}", _forecast(best), _yours(sweep, best), _reason(sweep, best)]
     sentences += [_too_close(sweep), _where_time_goes(best), _against(sweep, best), *_caveats(sweep, best)]
+    sentences.append(range_basis(best.report))
     return list(filter(None, sentences))
 
 

@@ -67,7 +67,7 @@ def regime_tiles(regime_map: RegimeMap, seq_len: int) -> Tiles:
         f"its line, below the tokens in brackets, the book expects communication to bound the step.{shorter}",
         label="tokens per GPU and step (* this sweep)",
         columns=columns,
-        rows=[f"{f'#{row.rank} ' if row.rank else ''}{spaced(row.label)} ({_book_figure(row)})" for row in rows],
+        rows=[f"#{row.rank} {spaced(row.label)} ({_book_figure(row)})" for row in rows],
         tiles=[tiles(row) for row in rows],
         legend=legend(cells),
         boundary_name="the book's boundary",

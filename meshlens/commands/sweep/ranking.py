@@ -171,13 +171,15 @@ class Sweep(Result):
 
     def listed(self, usual: int) -> dict[int, Candidate]:
         """Returns by rank as many rows as the user asked for, or else the `usual` number and the notable ones."""
-        return self.shown(self.top or usual, exactly=bool(self.top))
+        rows = self.shown(self.top or usual, exactly=bool(self.top))
+        self.problem.prepare(row.layout for row in rows.values())
+        return rows
 
     @cached_property
     def regime_map(self) -> RegimeMap:
-        """What bounds the leading meshes, and a sample of the others, at other batches. This takes a few seconds."""
-        rows = self.listed(DRAWN_ROWS)
-        return map_regimes([row.report for row in rows.values()], self.problem.runnable(self.space), list(rows))
+        """What bounds the leading meshes, and a sample of the others, at other batches."""
+        reports = {rank: row.report for rank, row in self.listed(DRAWN_ROWS).items()}
+        return map_regimes(self.problem, self.space, reports)
 
     def shown(self, top: int, *, exactly: bool = False) -> dict[int, Candidate]:
         """Returns by rank the best `top`, the recommended row and, unless `exactly`, compiled rows and landmarks."""

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal, NamedTuple
@@ -16,10 +17,11 @@ from meshlens.roofline.ledger import Collective, Groups
 from meshlens.roofline.pricing.communication import Network
 from meshlens.roofline.report import Report
 from meshlens.roofline.search.branches import has_layouts
-from meshlens.roofline.search.exact import Found
+from meshlens.roofline.search.exact import Found, search_on
+from meshlens.roofline.search.grids import place_among
+from meshlens.roofline.search.reports import formula_reports
 from meshlens.roofline.search.scores import Choice
 from meshlens.roofline.search.space import Space
-from meshlens.roofline.target import Target
 from meshlens.roofline.units import Amount, spread
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import AXES, Layout
@@ -169,6 +171,7 @@ def curves(found: Found, recommended: Candidate, candidate: Callable[[Choice], C
         if len(points) > 1:
             size = getattr(best, axis)
             drawn.append(Curve(axis, dict(sorted((points | {size: recommended}).items())), size, found.space))
+    recommended.problem.prepare(point.layout for curve in drawn for point in curve.points.values())
     return drawn
 
 
@@ -234,7 +237,7 @@ class MapRow:
     book_tokens_per_gpu: float
     book_bound_axis: str | None
     cells: list[MapCell | None]
-    rank: int = 0  # of the mesh in its sweep, if that is known
+    rank: int  # of the mesh in its sweep
 
 
 @dataclass(frozen=True)
@@ -246,43 +249,57 @@ class RegimeMap:
     rows: list[MapRow]
 
 
-def map_regimes(reports: Sequence[Report], space: Space, ranks: Sequence[int] = ()) -> RegimeMap:
-    """Maps the leading meshes of `reports` and a sample of the others. The sweep's own column holds those reports.
+def map_regimes(problem: Problem, space: Space, reports: dict[int, Report]) -> RegimeMap:
+    """Maps the leading meshes and an even sample of the others, at batches around the sweep's own.
 
-    `ranks` are the reports' places in their sweep, by which the rows are named.
+    Args:
+        problem: The sweep's job and target.
+        space: From which each mesh's settings are chosen anew at each batch.
+        reports: The sweep's reports by rank, best first. They fill the sweep's own column.
     """
-    rank_of = dict(zip(map(id, reports), ranks, strict=False))
-    steps = [(report, report.job, report.layout) for report in reports if report.job and report.layout]
-    meshes = list({label(layout): (report, job, layout) for report, job, layout in reversed(steps)}.values())
-    meshes.sort(key=lambda step: (not step[0].fits, step[0].step_time_s))
-    if not meshes:
-        return RegimeMap([], 0, [])
-    own_tokens = meshes[0][1].tokens / meshes[0][0].gpus
+    by_mesh = {
+        label(report.layout): (rank, report.layout) for rank, report in reversed(reports.items()) if report.layout
+    }
+    ranked = sorted(by_mesh.values(), key=lambda mesh: mesh[0])
+    meshes = dict(ranked[at] for at in spread(len(ranked), ROWS))
+    own_tokens = problem.job.tokens / problem.gpus
     centred = round(math.log2(CENTRE_TOKENS / own_tokens)) - COLUMNS // 2
     lowest = min(max(centred, 1 - COLUMNS), 0)  # the sweep's own column has to be among them
     scales = [2.0**power for power in range(lowest, lowest + COLUMNS)]
-    rows = []
-    for at in spread(len(meshes), ROWS):
-        report, job, layout = meshes[at]
-        cells = [_cell(report, job, layout, scale, space) for scale in scales]
-        rows.append(
-            MapRow(label(layout), *boundary(job, report.cluster, layout), cells, rank=rank_of.get(id(report), 0))
-        )
+
+    sharing: dict[tuple[int, int], list[Layout]] = defaultdict(list)  # meshes with one batch share a search
+    for layout, scale in itertools.product(meshes.values(), set(scales) - {1}):
+        sharing[_scaled_batch(problem.job, layout, scale)].append(layout)
+    cells = {batch: _best_cells(problem, space, *batch, layouts) for batch, layouts in sharing.items()}
+
+    def cell(rank: int, scale: float) -> MapCell | None:
+        if scale == 1:
+            return MapCell.of(reports[rank], problem.job.batch, problem.job.seq_len)
+        return cells[_scaled_batch(problem.job, meshes[rank], scale)].get(meshes[rank])
+
+    rows = [
+        MapRow(label(layout), *boundary(problem.job, problem.cluster, layout), [cell(rank, s) for s in scales], rank)
+        for rank, layout in meshes.items()
+    ]
     return RegimeMap([own_tokens * scale for scale in scales], -lowest, rows)
 
 
-def _cell(report: Report, job: Job, layout: Layout, scale: float, space: Space) -> MapCell | None:
-    """Where a data-parallel rank would get part of a sequence, its sequences are shorter instead."""
-    if scale == 1:
-        return MapCell.of(report, job.batch, job.seq_len)
-    ranks, price = layout.dp * layout.fsdp, report.price
+def _scaled_batch(job: Job, layout: Layout, scale: float) -> tuple[int, int]:
+    """The sequences and their length. Where a data-parallel rank would get part of a sequence, they are shorter."""
+    ranks = layout.dp * layout.fsdp
     sequences = job.batch * scale / ranks
-    seq_len = round(job.seq_len * sequences / math.ceil(sequences))
-    mesh = Space.of({key: getattr(layout, key) for key in (*AXES, "ep", "etp", "order")})
+    return ranks * math.ceil(sequences), round(job.seq_len * sequences / math.ceil(sequences))
+
+
+def _best_cells(
+    problem: Problem, space: Space, batch: int, seq_len: int, meshes: list[Layout]
+) -> dict[Layout, MapCell]:
+    """A mesh that is not valid at this batch has no cell."""
     try:
-        job = replace(job, batch=ranks * math.ceil(sequences), seq_len=seq_len)
-        problem = Problem(job, Target(report.cluster, price.stack, price.ideal, report.memory_margin), report.gpus)
-        best = problem.search(replace(space, pins=space.pins | mesh.pins)).winner
+        job = replace(problem.job, batch=batch, seq_len=seq_len)
+        found = search_on(problem.target, job, problem.gpus, problem.runnable(space.on_meshes(meshes)))
     except InputError:
-        return None
-    return MapCell.of(problem.report(best.layout), job.batch, job.seq_len)
+        return {}
+    best = found.best_by(lambda grid: place_among(meshes, grid, (*AXES, "ep")))
+    reports = formula_reports(problem.target, job, [choice.layout for choice in best.values()])
+    return {meshes[at]: MapCell.of(reports[choice.layout], batch, seq_len) for at, choice in best.items()}

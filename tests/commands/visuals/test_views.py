@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from meshlens.candidates import Problem
 from meshlens.commands.sweep.regimes import boundary, map_regimes
 from meshlens.render import blocks as palette
 from meshlens.render.files import strict
@@ -16,6 +17,7 @@ from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.report import build_report
 from meshlens.roofline.search import Space
+from meshlens.roofline.target import Target
 from meshlens.roofline.units import spread
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
@@ -85,7 +87,7 @@ def test_the_books_boundary_for_experts():
 
 def test_a_regime_map_turns_from_communication_to_compute_as_tokens_grow():
     report = report_of("fsdp=64,remat=full", "llama3-8b", batch=128)
-    regimes = strict(map_regimes([report], Space.parse("remat=full")))
+    regimes = strict(map_regimes(Problem(report.job, Target.of("h100"), 64), Space.parse("remat=full"), {1: report}))
     cells = regimes["rows"][0]["cells"]
     assert [cell["batch"] * cell["seq_len"] / 64 for cell in cells] == regimes["tokens_per_gpu"]
     assert cells[regimes["own_column"]]["mfu"] == report.mfu
