@@ -25,6 +25,7 @@ HEADER = "# Written by `python -m experiments.refit`. docs/serving.md says what 
 SHARED_PRIORS = {
     "hbm_efficiency": Prior(0.85, 0.7, share=True),
     "quantized_efficiency": Prior(0.9, 0.3),
+    "small_matmul": Prior(0.75, 0.15),
     "unpack_flops": Prior(4.0, 1.0),
     "one_shot": Prior(0.2, 0.3),  # 8 µs for an all-reduce over 8 GPUs
     "routing_s": Prior(15e-6, 0.7),  # five or six small kernels

@@ -48,6 +48,7 @@ class Engine:
         latency: On a GPU, the time of its kernel launches, MoE routing and small collectives, over the generic's.
         hbm_efficiency: The share of HBM's peak at which kernels stream weights and cache.
         quantized_efficiency: The rate of a GPU's fp8 and fp4 matmuls with their scaling, over that in a benchmark.
+        small_matmul: The least time of a matmul with too few tiles for the GPU, over training's. Engines use split-K.
         unpack_flops: The vector FLOPs that dequantize one weight, on a GPU that cannot multiply its format.
         one_shot: The latency of a collective that is written straight to every peer, over NCCL's.
         routing_s: The seconds of an MoE layer's top-k, sort and permutation on a GPU, however few its tokens.
@@ -60,6 +61,7 @@ class Engine:
     latency: Amount
     hbm_efficiency: Amount
     quantized_efficiency: Amount
+    small_matmul: Amount
     unpack_flops: Amount
     one_shot: Amount
     routing_s: Amount
@@ -205,7 +207,8 @@ class Platform(Target):
         """
         gpu, stated = self.cluster.gpu, self.cluster.description.get("gpu", {})
         efficiency = stated.get("hbm_efficiency", self.engine.hbm_efficiency)
-        return replace(self.cluster, gpu=replace(gpu, hbm_efficiency=efficiency, launch_s=0.0))
+        tail_waves = gpu.tail_waves * self.engine.small_matmul
+        return replace(self.cluster, gpu=replace(gpu, hbm_efficiency=efficiency, launch_s=0.0, tail_waves=tail_waves))
 
     def price(self, ledger: Ledger) -> Price:
         """Prices a ledger with the engine's kernels and collectives."""

@@ -213,11 +213,14 @@ def test_none_lifts_a_limit_and_the_frontier_shows_what_lies_past_it():
     assert meshlens.serve(layout="tp=1", batch=200, prompt_len=2048, output_len=64).report.meets_limits
 
 
-def test_a_default_gives_way_before_the_users_own_limit():
-    job = {"model": "llama3-405b", "cluster": "a100-80", "gpus": 16}
-    fastest, prompt = meshlens.serve(**job).report, meshlens.serve(**job, max_ttft=0.45).report
+def test_a_default_gives_way_before_the_users_own_limit(tmp_path):
+    """On this network tp=16 has the quicker prefill, and a pipeline the quicker token."""
+    (cluster := tmp_path / "laggy.toml").write_text('base = "a100-80"\n[scale_out]\ngb_s = 100\nlaunch_us = 300\n')
+    job = {"model": "llama3-405b", "cluster": str(cluster), "gpus": 16}
+    fastest = meshlens.serve(**job).report
+    prompt = meshlens.serve(**job, max_ttft=0.9 * fastest.ttft_s).report
     assert fastest.missed_limits == prompt.missed_limits == ["tpot"]
-    assert prompt.ttft_s <= 0.45 < fastest.ttft_s and fastest.tpot_s < prompt.tpot_s
+    assert prompt.ttft_s <= 0.9 * fastest.ttft_s and fastest.tpot_s < prompt.tpot_s
 
 
 def test_a_first_token_that_is_always_late_still_gives_the_largest_batch_within_the_other_limit():
