@@ -1,39 +1,79 @@
-"""Time and memory that `meshlens run` takes on an unchanged script of a 70B model, with no cache.
+"""CPU time and memory of `meshlens run` on a 70B model, beside the work that it cannot avoid.
 
-python -m benchmarks.script_speed
+python -m benchmarks.script_speed [PYTHON]
+
+PYTHON is the interpreter of an environment with MaxText, whose 70B on 1,024 GPUs is then timed too.
 """
 
-import json
 import os
+import re
 import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[1] / "examples" / "train_llama.py"
-RUNS = {1024: "--model=70b --tp=4", 16384: "--model=70b --tp=8 --dp=8 --batch=2048"}
-PROCESSES = 3  # at one time: the command, the script and a worker
+from benchmarks.maxtext_runs import OFFLINE
+
+LLAMA = str(Path(__file__).parents[1] / "examples" / "train_llama.py")
+MANY_JITS = """
+import jax, jax.numpy as jnp
+weights = [jax.jit(lambda n=n: jnp.ones((512, 512 + n)))() for n in range(1000)]
+step, w = jax.jit(lambda w: w - jax.grad(lambda w: (w @ w).sum())(w)), weights[0]
+while True: w = step(w)
+"""
+# Runs MaxText, and prints the CPU seconds of its imports and of each outermost trace.
+TIMED_MAXTEXT = """
+import sys, time
+start = time.process_time()
+from maxtext.trainers.pre_train import train
+from jax._src import core, pjit
+print("floor", time.process_time() - start)
+def timed(*args, trace=pjit._trace_for_jit, **keywords):
+    outermost, start = core.trace_state_clean(), time.thread_time()
+    traced = trace(*args, **keywords)
+    if outermost and (spent := time.thread_time() - start) > 0.05: print("floor", spent)
+    return traced
+pjit._trace_for_jit = timed
+train.app.run(train.main)
+"""
+MAXTEXT_70B = """model_name=llama2-70b hardware=gpu attention=cudnn_flash_te max_segments_per_seq=32
+    max_target_length=4096 per_device_batch_size=2 remat_policy=save_dot_except_mlpwi steps=1000
+    ici_fsdp_parallelism=8 dcn_fsdp_parallelism=16 dcn_data_parallelism=8"""
 
 
-def measure(argv: list[str]) -> tuple[str, float, float, float]:
-    """Returns the output, the seconds on the clock and of CPU, and the peak bytes of the largest process."""
-    start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *argv], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as run:
-        output, usage = run.stdout.read(), os.wait4(run.pid, 0)[2]
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return output, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak
+def measure(argv: list[str]) -> tuple[float, float, str]:
+    """Returns the CPU seconds of all processes, the peak bytes of the largest, and what they wrote to stderr."""
+    with subprocess.Popen([sys.executable, *argv], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
+        log, (_, status, usage) = run.stderr.read(), os.wait4(run.pid, 0)
+    if status:
+        raise SystemExit(log)
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), log
+
+
+def show(name: str, arguments: list[str], floor_s: float | None = None) -> None:
+    """Runs with an empty cache, and again with the compile in it."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["MESHLENS_CACHE"] = cache
+        (cold_s, peak, log), (warm_s, _, _) = (measure(["-m", "meshlens.cli", "run", *arguments]) for _ in range(2))
+    floor_s = floor_s or sum(map(float, re.findall(r"^floor (\S+)$", log, re.MULTILINE)))
+    print(f"{name:32}{floor_s:9.1f}{cold_s:8.1f}{warm_s:10.1f}{warm_s / floor_s:9.1f}{peak / 1e9:12.2f}", flush=True)
 
 
 def main() -> None:
-    floor_s = measure(["-c", "import jax, optax"])[2]
-    print(f"Importing JAX and Optax takes {floor_s:.1f} s of CPU. The targets on 1,024 GPUs are 20 s and 2 GB.")
-    print(f"{'GPUs':>6}{'clock s':>9}{'CPU s':>7}{'× import':>10}{'largest GB':>12}{'at most GB':>12}{'step s':>8}")
-    for gpus, flags in RUNS.items():
-        ours = ["-m", "experiments.run", f"--gpus={gpus}", "--no_cache", "--format=json"]
-        output, clock_s, cpu_s, peak = measure([*ours, str(SCRIPT), *flags.split()])
-        step_s = json.loads(output)["reports"][0]["step_time_s"]
-        memory = f"{peak / 1e9:12.2f}{PROCESSES * peak / 1e9:12.2f}"
-        print(f"{gpus:6,}{clock_s:9.1f}{cpu_s:7.1f}{cpu_s / floor_s:10.1f}{memory}{step_s:8.2f}", flush=True)
+    imports_s = measure(["-c", "import jax, optax"])[0]
+    print(f"{'script':32}{'floor s':>9}{'cold s':>8}{'cached s':>10}{'× floor':>9}{'largest GB':>12}")
+    show("train_llama.py, 1,024 GPUs", ["--gpus=1024", LLAMA, "--model=70b", "--tp=4"], imports_s)
+    show("train_llama.py, 16,384 GPUs", ["--gpus=16384", LLAMA, "--model=70b", "--tp=8", "--dp=8"], imports_s)
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(MANY_JITS)
+        show("1,000 small jits", [str(script)], imports_s)
+        for python in sys.argv[1:]:
+            script.write_text(TIMED_MAXTEXT)
+            base = next(Path(python).absolute().parents[1].glob("lib/*/site-packages/maxtext/configs/base.yml"))
+            os.environ["DECOUPLE_GCLOUD"] = "TRUE"
+            settings = dict(word.split("=") for word in f"{OFFLINE} {MAXTEXT_70B}".split())
+            words = [f"{key}={value}" for key, value in settings.items()]
+            show("MaxText, 1,024 GPUs", ["--gpus=1024", f"--python={python}", str(script), str(base), *words])
 
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ..compiler import private
-from ..compiler.kernels import equations
 from .cluster import for_real
 
 MAX_COMPUTED = 2**22  # elements of an array whose value is worked out
@@ -28,6 +27,7 @@ PLACING = frozenset({"sharding_constraint", "reshard", "device_put", "layout_con
 _CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 
 _MAKERS: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()  # each variable's equation
+_HAS_MATMUL: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
 
 class Value(NamedTuple):
@@ -66,8 +66,13 @@ def size_of(array: Any) -> int:
 
 def multiplies(equation: Any) -> bool:
     """Returns whether an equation is or holds a matmul, a convolution or a kernel of the user's."""
-    inner = (nested for jaxpr in private.inner_jaxprs(equation.params) for nested in equations(jaxpr))
-    return equation.primitive.name in HEAVY or any(nested.primitive.name in HEAVY for nested in inner)
+    return equation.primitive.name in HEAVY or any(map(_has_matmul, private.inner_jaxprs(equation.params)))
+
+
+def _has_matmul(jaxpr: Any) -> bool:
+    if jaxpr not in _HAS_MATMUL:
+        _HAS_MATMUL[jaxpr] = any(map(multiplies, jaxpr.eqns))
+    return _HAS_MATMUL[jaxpr]
 
 
 def value_of(source: Source) -> Value:
