@@ -27,6 +27,8 @@ OWN_MODELS = {
     "llama4-scout": "llama4-17b-16e",
     "llama4-maverick": "llama4-17b-128e",
 }
+# What a recipe in AI-Hypercomputer/tpu-recipes sets, and the table has no column for.
+RECIPE_SETTINGS = {"gemma3-12b": {"num_vocab_tiling": "16"}}
 OFFLINE = """run_name=r base_output_directory=out dataset_type=synthetic enable_checkpointing=false steps=4
     enable_goodput_recording=false monitor_goodput=false monitor_step_time_deviation=false
     enable_gcp_goodput_metrics=false enable_tensorboard=false"""
@@ -40,6 +42,7 @@ def arguments(run: MeasuredRun) -> list[str]:
     if run.model in OWN_MODELS:
         shape = {*maxtext.write_model(setup.job.model)[0], "override_model_config"}
         keys = {key: value for key, value in keys.items() if key not in shape} | {"model_name": OWN_MODELS[run.model]}
+    keys |= RECIPE_SETTINGS.get(run.model, {})
     return [*OFFLINE.split(), *(f"{key}={value}" for key, value in keys.items())]
 
 
