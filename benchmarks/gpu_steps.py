@@ -53,10 +53,23 @@ CASES = {
     "tiny-nographs": tiny,
     "scanned": partial(decoder, 12, 1024, 4096, 8, 1024, head=64),
     "llama_f32": partial(decoder, 4, 2048, 5632, 4, 2048, attention="xla", dtype=F32),
-    "built_in_fp8": partial(built_in, "llama3-8b", 4, 2, 4096, "microbatch=2,remat=none", precision="fp8"),
     "loop-nographs": partial(decoder, 2, 1024, 4096, 8, 1024, vocab=8192),
     "loop": partial(decoder, 2, 1024, 4096, 8, 1024, vocab=8192),
 }
+# No constant was chosen with these in view.
+UNSEEN = {
+    "qwen_3b": partial(decoder, 18, 2048, 11008, 4, 4096, vocab=151936, group=8),
+    "llama_70b": partial(decoder, 2, 8192, 28672, 2, 4096, group=8, remat=False),
+    "gemma": partial(decoder, 6, 3072, 12288, 8, 2048, vocab=65536, head=256, group=2),
+    "encoder": partial(decoder, 24, 1024, 2816, 64, 512, head=64, group=1, causal=False, remat=False),
+    "long_context": partial(decoder, 4, 2560, 6912, 1, 32768, group=5),
+    "mixtral": partial(decoder, 1, 4096, 14336, 4, 4096, experts=8),
+    "moe_fine": partial(decoder, 6, 1536, 512, 8, 2048, experts=32, top_k=6),
+    "fp8_wide": partial(decoder, 3, 6144, 16384, 2, 8192, group=6, matmul="fp8"),
+    "unet_deep": partial(unet, (64, 128, 256, 512), 24, 256),
+    "lstm_wide": partial(lstm, 2048, 256, 128),
+}
+CASES |= UNSEEN
 
 
 def profile(folder: Path, name: str, work: partial) -> None:

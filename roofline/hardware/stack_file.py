@@ -7,14 +7,13 @@
 `meshlens calibrate` writes them, and adds an `[evidence]` table from which the range of a prediction follows.
 """
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError, unknown
-from ..workload.job import EP_KERNELS, STATE_BYTES
 from .cluster_file import read_description
-from .stack import STACKS, Stack, load_stack
 
 FORMAT = 1
 LARGEST = 1e3  # of any constant; a factor is also at least its inverse
@@ -32,8 +31,11 @@ _FACTORS = (
     "slowdown",
     "memory",
 )
-_WORDS = {"gradient_dtype": STATE_BYTES, "grad_dtype": STATE_BYTES, "ep_kernel": EP_KERNELS}
-_SETTABLE = tuple(field.name for field in fields(Stack) if field.name not in ("name", "like", "evidence"))
+_WORDS = {
+    "gradient_dtype": ("bf16", "f32"),
+    "grad_dtype": ("bf16", "f32"),
+    "ep_kernel": ("all_to_all", "deepep", "all_gather"),
+}
 
 
 class Reference(NamedTuple):
@@ -57,33 +59,36 @@ class Evidence:
     jobs: tuple[Reference, ...]
 
 
-def stack_description(stack: Stack, source: str) -> dict[str, Any]:
-    """Returns the contents of a stack's file: where it differs from the shipped stack that it is like."""
-    shipped = load_stack(stack.shipped)
-    own = {name: value for name in _SETTABLE if (value := getattr(stack, name)) != getattr(shipped, name)}
-    description = {"format": FORMAT, "like": stack.shipped, "source": source, **own}
+def _settable(stack: Any) -> list[str]:
+    return [field.name for field in fields(stack) if field.name not in ("name", "like", "evidence")]
+
+
+def stack_description(stack: Any, shipped: Any, source: str) -> dict[str, Any]:
+    """Returns the contents of a `Stack`'s file: where it differs from the `shipped` one that it is like."""
+    own = {name: value for name in _settable(stack) if (value := getattr(stack, name)) != getattr(shipped, name)}
+    description = {"format": FORMAT, "like": shipped.name, "source": source, **own}
     if stack.evidence:
         jobs = [job._asdict() | {"sensitivities": dict(job.sensitivities)} for job in stack.evidence.jobs]
         description["evidence"] = asdict(stack.evidence) | {"jobs": jobs}
     return description
 
 
-def read_stack_file(path: str | Path) -> Stack:
-    """Returns the stack that a TOML file describes, named by its path."""
+def read_stack_file(path: str | Path, stacks: Mapping[str, Any]) -> Any:
+    """Returns the `Stack` that a TOML file describes, named by its path. It is like one of the shipped `stacks`."""
     description = read_description(str(path))
     if "like" not in description:
         hint = "It is a cluster file: give it as --cluster." if description.keys() & {"base", "gpu"} else ""
         raise InputError(f"{path} does not say which stack it is like. " + (hint or 'Add a line such as like = "jax".'))
     if (version := description.pop("format", FORMAT)) != FORMAT:
         raise InputError(f"{path} has format {version!r:.20}, and this meshlens reads {FORMAT}. Upgrade meshlens.")
-    if (like := str(description.pop("like")).lower()) not in STACKS:
-        raise unknown(f"stack in {path}", like, STACKS)
+    if (like := str(description.pop("like")).lower()) not in stacks:
+        raise unknown(f"stack in {path}", like, stacks)
     description.pop("source", None)
     evidence = _evidence(description.pop("evidence"), path) if "evidence" in description else None
-    shipped = load_stack(like)
+    shipped = stacks[like]
     for key, value in description.items():
-        if key not in _SETTABLE:
-            raise unknown(f"key of {path}", key, _SETTABLE)
+        if key not in _settable(shipped):
+            raise unknown(f"key of {path}", key, _settable(shipped))
         if wanted := _expected(key, value, getattr(shipped, key)):
             raise InputError(f"{key} in {path} must be {wanted}, not {value!r:.40}.")
     return replace(shipped, name=str(path), like=like, evidence=evidence, **description)

@@ -9,7 +9,7 @@ import tempfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -186,7 +186,8 @@ class _Reader:
                 self.programs[name] = str(error).rstrip(".")
             else:
                 reading = self.count(module)
-                self.programs[name] = Program(module, reading.program, mark_waste(module, reading), starts)
+                ledger = replace(mark_waste(module, reading), own_program=True)
+                self.programs[name] = Program(module, reading.program, ledger, starts)
         return self.programs[name]
 
     def _left_out(self, name: str) -> str:

@@ -137,7 +137,8 @@ class Program:
     @cached_property
     def _by_name(self) -> dict[str, Instruction]:
         names = {op.name: op for op in self._stages}
-        return {wrapped: names[start] for wrapped, start in self.starts.items() if start in names} | names
+        inside = {inner.name: op for op in self._stages if is_collective(op) for inner in with_wrapped(op)}
+        return inside | {wrapped: names[start] for wrapped, start in self.starts.items() if start in names} | names
 
     @cached_property
     def _counts(self) -> dict[str, float]:

@@ -1,5 +1,8 @@
 import csv
 import json
+import os
+import subprocess
+import sys
 import tomllib
 from collections import defaultdict
 
@@ -282,3 +285,11 @@ def test_the_call_gives_the_commands_json(run, save):
 
 def test_a_torus_has_no_nccl(run, save):
     assert "is a torus" in run(save("all_gather", 300), "--cluster=tpu-v5p", "--no_benchmarks")
+
+
+@pytest.mark.slow
+def test_it_prints_no_driver_errors_where_there_is_no_gpu(folder):
+    environment = {key: value for key, value in os.environ.items() if key != "JAX_PLATFORMS"}
+    command = [sys.executable, "-m", "meshlens.cli", "calibrate"]
+    ran = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert ran.stderr.splitlines() == ["Timing matmuls and memory traffic...", "Wrote cluster.toml"]

@@ -105,6 +105,7 @@ def test_a_layout_is_compiled_and_its_module_kept(meshlens, tiny, tmp_path):
     assert again["flops"]["matmul"] == report["flops"]["matmul"] > 0
 
 
+@pytest.mark.slow
 def test_xla_cost(meshlens, tiny):
     words = meshlens(f"explain {tiny} --layout=dp=2,microbatch=1 --batch=2 --compile=0 --xla_cost").words
     assert "Against XLA's own estimates" in words and "counts a loop's body once" in words

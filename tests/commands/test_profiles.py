@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import meshlens as library
+from meshlens.sharding.hlo import parse_module
 from meshlens.sharding.profile import timing
 from tests.sharding.profile.writer import H100, Event, kernel, plane, programs
 
@@ -76,7 +77,7 @@ def test_a_step_is_split_into_kernels_exposed_communication_and_idle_time(write,
     assert (reduction.measured_s, reduction.measured_exposed_s) == pytest.approx((900 * US, 700 * US))
     assert causes["between_kernels"].gap_s == pytest.approx(10 * US)
     assert causes["between_steps"].gap_s == pytest.approx(990 * US)
-    assert causes["slow_collective"].gap_s == pytest.approx(900 * US - reduction.time_s)
+    assert causes["slow_collective"].gap_s == pytest.approx(900 * US - max(reduction.time_s, 200 * US))
     assert sum(cause.gap_s for cause in profile.causes) == pytest.approx(2000 * US - report.step_time_s)
 
 
@@ -211,12 +212,19 @@ def test_the_first_line_names_the_scatter_of_a_real_maxtext_step(write, shared):
     with name.with_suffix(".times.csv").open() as file:
         times_us = {row["op"]: float(row["runs_per_step"]) * float(row["us"]) for row in csv.DictReader(file)}
     text = name.with_suffix(".after.hlo").read_text()
-    ran = sorted((op for op in times_us if not op.startswith("while")), key=lambda op: text.rfind(f"{op} = "))
+    module = parse_module(text)
+
+    def in_order(computation):
+        for instruction in computation.instructions:
+            yield instruction.name
+            yield from (inner for callee in instruction.called for inner in in_order(callee))
+
+    ran = [op for op in dict.fromkeys(in_order(module.entry)) if op in times_us and not op.startswith("while")]
     kernels, now_us = [], 0
     for op in ran:
         kernels.append(kernel(op, now_us, times_us[op]))
         now_us += times_us[op]
     path = write(programs({"jit_train_step(3)": text}, 4), plane("/device:GPU:0", {"Stream #1": kernels}, H100))
     profile = library.explain(path)
-    assert profile.report.matched_share > 0.95
+    assert profile.report.matched_share > 0.95 and profile.report.measured_step_time_s == pytest.approx(now_us * US)
     assert "scatter" in profile.causes[0].name and profile.causes[0].gap_s == pytest.approx(50e-3, rel=0.1)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshlens.render.words import counted
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.chip import Gpu
 from meshlens.roofline.hardware.cluster import PRESETS, Cluster, build_cluster, load_cluster
@@ -20,9 +21,6 @@ from meshlens.roofline.units import GB, Amount
 
 from .links import domains, fit_network, minimum, predicted_s
 from .nccl import Test, load_tests
-
-# Which GPU a device is, and its efficiencies from its benchmarks.
-
 
 _OTHER_PRODUCTS = {"pcie", "nvl", "super", "laptop"}  # a preset's name with one of these is another GPU
 
@@ -104,13 +102,10 @@ def describe_device(device: Device) -> dict[str, Any]:
     return {"gpu": gpu, "scale_out": {"gb_s": 31}}
 
 
-# The cluster file that logs and a device's benchmarks describe, and the cluster that it starts from.
-
-
 def read_logs(names: Sequence[str], gpus: int | None) -> tuple[list[Test], list[str]]:
     """Returns the tests in files and folders, and notes. Only a folder may hold files that are no logs."""
     named = [Path(os.path.expanduser(name)) for name in names]
-    paths = (each for path in named for each in (sorted(path.glob("[!.]*")) if os.path.isdir(path) else [path]))
+    paths = (file for path in named for file in (sorted(path.glob("[!.]*")) if os.path.isdir(path) else [path]))
     tests: list[Test] = []
     notes: list[str] = []
     for path in dict.fromkeys(paths):
@@ -172,7 +167,7 @@ def device_notes(device: Device | None, base: Cluster | None, applies: bool, tes
 
 def describe(base: Cluster | None, tests: Sequence[Test], device: Device | None, notes: list[str]) -> dict[str, Any]:
     """Returns the file's tables, and may add to `notes`. With a preset for its base, it holds only measurements."""
-    measured = [f"{len(tests):,} nccl-tests table{'s' * (len(tests) > 1)}"] if tests else []
+    measured = [counted(len(tests), "nccl-tests table")] if tests else []
     measured += [f"benchmarks on {device.name}"] if device else []
     description: dict[str, Any] = {"format": FORMAT}
     if base and base.name in PRESETS and base == load_cluster(base.name):
@@ -223,7 +218,7 @@ class FittedKernel:
 
 
 @dataclass(frozen=True, repr=False)
-class Calibration(Result):
+class ClusterCalibration(Result):
     """A cluster fitted to measurements.
 
     Attributes:
@@ -251,7 +246,7 @@ def calibrate_cluster(
     cluster: str | Cluster | None = None,
     gpus: int | None = None,
     measure: Callable[[], Device] | None = None,
-) -> Calibration:
+) -> ClusterCalibration:
     """Fits a cluster to measurements. It writes no file.
 
     Args:
@@ -274,7 +269,7 @@ def calibrate_cluster(
     fitted = build_cluster({"name": output.stem} | file, str(output))
     collectives = tuple(row for test in tests for row in _collectives(test, base or fitted, fitted))
     kernels = tuple(_kernels(device, fitted if used else None)) if device else ()
-    return Calibration(output, file, fitted, collectives, kernels, device, used, tuple(notes))
+    return ClusterCalibration(output, file, fitted, collectives, kernels, device, used, tuple(notes))
 
 
 def _collectives(test: Test, base: Cluster, fitted: Cluster) -> Iterator[FittedCollective]:

@@ -15,7 +15,15 @@ from meshlens.roofline.units import GB, Amount, show_bytes
 
 from .nccl import Test
 
-# A search for one or two positive unknowns.
+LARGE_BYTES = 32e6  # from here on a message shows bandwidth; below, latency. Training sends mostly large ones
+MAX_HOST_GPUS = 16  # an NVLink domain above this spans hosts
+NEARLY = 1.5  # a time within this factor of NVLink's own may be NVLink's doing
+SECTIONS = ("nvlink", "scale_out")
+_EFFICIENCIES, _SLOWDOWNS = (1e-4, 30.0), (1e-2, 1e3)
+_RULED_OUT = 100  # the weight, beside the misfit, of breaking a rule of the fit
+_LAUNCHES = ("collective_launch_s", "scale_out_launch_s")
+
+Changes = dict[str, dict[str, Any]]  # keys of a cluster file, by section
 
 
 def minimum(loss: Callable[..., Amount], *bounds: tuple[float, float]) -> list[float]:
@@ -26,13 +34,6 @@ def minimum(loss: Callable[..., Amount], *bounds: tuple[float, float]) -> list[f
         best = [int(at) for at in np.unravel_index(np.argmin(losses), losses.shape)]
         bounds = tuple((axis[max(at - 6, 0)], axis[min(at + 6, 47)]) for axis, at in zip(axes, best, strict=False))
     return [float(axis[at]) for axis, at in zip(axes, best, strict=False)]
-
-
-# A test of nccl-tests on a cluster: where its GPUs lie, and how far our times are from its own.
-
-
-LARGE_BYTES = 32e6  # from here on a message shows bandwidth; below, latency. Training sends mostly large ones
-MAX_HOST_GPUS = 16  # an NVLink domain above this spans hosts
 
 
 def _placed(test: Test, cluster: Cluster) -> tuple[dict[str, int], Listed]:
@@ -67,16 +68,7 @@ def sized(tests: Sequence[Test], *, large: bool) -> list[Test]:
 def mean_error(tests: Sequence[Test], cluster: Cluster) -> Amount:
     """Returns the mean size of our errors over all rows of the tests, as a share of the measured time."""
     errors = (np.abs(predicted_s(test, cluster) / np.array(test.times_s)[:, 1] - 1) for test in tests)
-    return sum(each.sum(axis=-1, keepdims=True) for each in errors) / sum(len(test.times_s) for test in tests)
-
-
-NEARLY = 1.5  # a time within this factor of NVLink's own may be NVLink's doing
-SECTIONS = ("nvlink", "scale_out")
-_EFFICIENCIES, _SLOWDOWNS = (1e-4, 30.0), (1e-2, 1e3)
-_RULED_OUT = 100  # the weight, beside the misfit, of breaking a rule of the fit
-_LAUNCHES = ("collective_launch_s", "scale_out_launch_s")
-
-Changes = dict[str, dict[str, Any]]  # keys of a cluster file, by section
+    return sum(error.sum(axis=-1, keepdims=True) for error in errors) / sum(len(test.times_s) for test in tests)
 
 
 def _misfit(tests: Sequence[Test], cluster: Cluster) -> Amount:
@@ -164,7 +156,7 @@ def _fit_level(tests: Sequence[Test], cluster: Cluster, index: int) -> tuple[dic
 
 def _is_hidden(tests: Sequence[Test], cluster: Cluster, index: int, efficiency: float) -> bool:
     """Whether links of any speed, from that of the base up, would give the same times."""
-    slow, fast = (_with_link(cluster, index, each) for each in (min(efficiency, cluster.levels[index].efficiency), 1e3))
+    slow, fast = (_with_link(cluster, index, rate) for rate in (min(efficiency, cluster.levels[index].efficiency), 1e3))
     return all(np.allclose(predicted_s(test, slow), predicted_s(test, fast), rtol=0.01, atol=0) for test in tests)
 
 
@@ -177,7 +169,7 @@ def _rate(cluster: Cluster, index: int, efficiency: float) -> tuple[dict[str, fl
         return {"cards": cards}, [f"One collective drives about {cards:g} of a domain's network cards at once."]
     if not 0.01 <= efficiency <= 1:
         return {"gb_s": float(f"{reached:.4g}"), "efficiency": 1.0}, [f"{said}. The file takes the measured rate."]
-    slow = [f"{said}. Check that the links are healthy and that NCCL uses them all."] * (efficiency < 0.5)
+    slow = [f"{said}. Check that the links are healthy and that NCCL uses them all."] if efficiency < 0.5 else []
     return {"efficiency": float(f"{efficiency:.4g}")}, slow
 
 
@@ -194,7 +186,7 @@ def _gaps(tests: Sequence[Test], cluster: Cluster, index: int) -> list[str]:
     name, limit = cluster.levels[index].name, show_bytes(LARGE_BYTES)
     if not tests:
         reach = "spans NVLink domains" if index else "stays within one NVLink domain"
-        return [f"No test {reach}. Add one to measure {name}."] * (SECTIONS[index] in cluster.description)
+        return [f"No test {reach}. Add one to measure {name}."] if SECTIONS[index] in cluster.description else []
     if not sized(tests, large=True):
         return [f"No message reaches {limit}, so {name}'s bandwidth is not fitted. Add -e 8G."]
     if not sized(tests, large=False):
@@ -205,9 +197,9 @@ def _gaps(tests: Sequence[Test], cluster: Cluster, index: int) -> list[str]:
 def _host_gpus(tests: Sequence[Test], cluster: Cluster) -> tuple[dict[str, int], list[str]]:
     """Hosts that never show a whole domain are taken to be smaller. One GPU a host is how links are tested alone."""
     hosts = [Counter(test.hosts) for test in tests]
-    most = max((count for each in hosts for count in each.values()), default=0)
+    most = max((count for gpus in hosts for count in gpus.values()), default=0)
     width = cluster.usable_domain
-    if not (1 < most < width <= MAX_HOST_GPUS and any(len(each) > 1 for each in hosts)):
+    if not (1 < most < width <= MAX_HOST_GPUS and any(len(gpus) > 1 for gpus in hosts)):
         return {}, []
     found = f"No host in the logs has over {most} GPUs, so jobs use {most} of each."
     return {"gpus_used": most}, [f"{found} If yours have {width}, delete gpus_used."]

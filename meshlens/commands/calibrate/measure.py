@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +20,8 @@ ROUND_S = 0.05
 ROUNDS = 3
 
 
-def measure_device() -> Device:
-    """Times square matmuls and large sums on JAX's first device, which takes a few seconds."""
-    device = jax.local_devices()[0]
+def measure_device(device: Any) -> Device:
+    """Times square matmuls and large sums on JAX's default device, which takes a few seconds."""
     memory_bytes = _memory_bytes(device)
     # A benchmark holds two operands and a few results.
     matmuls = (_matmul(width) for width in WIDTHS if 8 * 2 * width**2 < memory_bytes)
@@ -36,9 +36,9 @@ def measure_device() -> Device:
     )
 
 
-def _memory_bytes(device: jax.Device) -> float:  # type: ignore[valid-type]
+def _memory_bytes(device: Any) -> float:
     """What JAX may allocate, which on a GPU is by default three quarters of it."""
-    stats = device.memory_stats()  # type: ignore[attr-defined]
+    stats = device.memory_stats()
     return stats["bytes_limit"] if stats else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 

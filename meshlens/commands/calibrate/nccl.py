@@ -1,4 +1,4 @@
-"""Parses the logs of nccl-tests."""
+"""Parses the logs of nccl-tests: their rows and ranks, among launcher prefixes and NCCL's debug lines."""
 
 import math
 import re
@@ -10,9 +10,6 @@ from typing import NamedTuple
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.io import read_text
 from meshlens.roofline.workload.layout import MAX_GPUS
-
-# Finds the rows and the ranks in a log of nccl-tests, among launcher prefixes and NCCL's debug lines.
-
 
 MAX_LINE = 600
 

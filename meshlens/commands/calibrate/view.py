@@ -1,4 +1,4 @@
-"""Describes a `Calibration`: measured times beside fitted ones, and the file that was written."""
+"""Describes a `ClusterCalibration`: measured times beside fitted ones, and the file that was written."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -12,7 +12,7 @@ from meshlens.render.results import describe
 from meshlens.roofline.result import FORMAT, Json
 from meshlens.roofline.units import GB, show_bytes, show_seconds
 
-from .cluster import Calibration, FittedCollective, FittedKernel
+from .cluster import ClusterCalibration, FittedCollective, FittedKernel
 from .links import LARGE_BYTES
 from .nccl import bus_factor
 
@@ -20,12 +20,12 @@ POOR_FIT = 0.15  # mean error on large messages
 ROWS_A_TEST = 6
 
 
-def rows(calibration: Calibration) -> list[Json]:
+def rows(calibration: ClusterCalibration) -> list[Json]:
     """Returns a row for each size of each test, and for each benchmark of the device."""
     return [*map(asdict, calibration.collectives), *map(asdict, calibration.kernels)]
 
 
-def document(calibration: Calibration) -> Json:
+def document(calibration: ClusterCalibration) -> Json:
     """Returns the file, the whole cluster that it describes, and the measurements."""
     device = calibration.device
     return {
@@ -40,7 +40,7 @@ def document(calibration: Calibration) -> Json:
     }
 
 
-def view(calibration: Calibration, full: bool) -> View:
+def view(calibration: ClusterCalibration, full: bool) -> View:
     """Describes each test, and then the file. Only the `full` view has every size."""
     blocks: list[Block] = [_test_table(sizes, full) for sizes in _by_test(calibration.collectives)]
     blocks += [_kernel_table(calibration.kernels)] if calibration.kernels else []
@@ -55,18 +55,18 @@ def view(calibration: Calibration, full: bool) -> View:
 
 
 def _by_test(collectives: Iterable[FittedCollective]) -> Iterator[list[FittedCollective]]:
-    return (list(sizes) for _, sizes in groupby(collectives, lambda each: each.test))
+    return (list(sizes) for _, sizes in groupby(collectives, lambda row: row.test))
 
 
 def _mean_error(sizes: Sequence[FittedCollective], time: str) -> float:
-    return sum(abs(getattr(each, time) / each.measured_s - 1) for each in sizes) / len(sizes)
+    return sum(abs(getattr(row, time) / row.measured_s - 1) for row in sizes) / len(sizes)
 
 
-def _notes(calibration: Calibration) -> list[str]:
+def _notes(calibration: ClusterCalibration) -> list[str]:
     misfits = [
         f"{large[0].test}: the fit is off by {error:.0%} on this {large[0].kind}'s large messages. One rate a "
         "level has to serve every test; leave out those that your job does not resemble."
-        for large in _by_test(each for each in calibration.collectives if each.bytes >= LARGE_BYTES)
+        for large in _by_test(row for row in calibration.collectives if row.bytes >= LARGE_BYTES)
         if (error := _mean_error(large, "fitted_s")) > POOR_FIT
     ]
     return [*calibration.notes, *misfits]
@@ -77,12 +77,12 @@ def _test_table(sizes: list[FittedCollective], full: bool) -> Table:
     bus_gb = bus_factor(first.kind, first.gpus) / GB
     cells = [
         [
-            number(each.bytes, show_bytes),
-            *(number(time_s, show_seconds) for time_s in (each.measured_s, each.fitted_s, each.base_s)),
-            *(number(each.bytes * bus_gb / time_s, "{:,.1f}".format) for time_s in (each.measured_s, each.fitted_s)),
-            number(each.error, "{:+.0%}".format),
+            number(row.bytes, show_bytes),
+            *(number(time_s, show_seconds) for time_s in (row.measured_s, row.fitted_s, row.base_s)),
+            *(number(row.bytes * bus_gb / time_s, "{:,.1f}".format) for time_s in (row.measured_s, row.fitted_s)),
+            number(row.error, "{:+.0%}".format),
         ]
-        for each in reversed(sizes[::-stride])
+        for row in reversed(sizes[::-stride])
     ]
     title = (
         f"{first.kind} on {first.gpus:,} GPUs ({PurePath(first.test).name}): mean error "
@@ -93,7 +93,7 @@ def _test_table(sizes: list[FittedCollective], full: bool) -> Table:
 
 
 def _kernel_table(kernels: Sequence[FittedKernel]) -> Table:
-    cells = [(each.test, _rate(each, each.measured_s), _rate(each, each.fitted_s)) for each in kernels]
+    cells = [(kernel.test, _rate(kernel, kernel.measured_s), _rate(kernel, kernel.fitted_s)) for kernel in kernels]
     return Table(title=f"Benchmarks on {kernels[0].device}", columns=["kernel", "measured", "fitted"], rows=cells)
 
 
@@ -105,4 +105,4 @@ def _rate(kernel: FittedKernel, time_s: float | None) -> Number:
     return number(kernel.bytes / time_s / GB, "{:,.1f} GB/s".format)
 
 
-describe(Calibration, view=view, document=document, rows=rows)
+describe(ClusterCalibration, view=view, document=document, rows=rows)

@@ -13,7 +13,7 @@ Examples:
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from meshlens.candidates import Candidate
 from meshlens.commands.sweep.ranking import Sweep
@@ -42,7 +42,37 @@ WHAT = "What to explain"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class ExplainOptions(TrainerOptions, CompileOptions, DeclaredOptions, TraceOptions):
+class StepOptions(TrainerOptions, CompileOptions):
+    """The options that name one step, for `explain` and `calibrate`: a layout or a trainer's config, or a profile."""
+
+    layout: str | None = None
+    gpus: int | None = None
+    compile: int | None = compile_option("0 takes the formulas' counts (default: 1, or 0 for a stack other than jax)")
+
+    def chosen(self) -> tuple[Candidate, int]:
+        """Returns the built-in step, and how many layouts were priced to fill in the settings that were left out."""
+        written = [Layout.of(self.layout)] if self.layout else []
+        options = self.configured(self.gpus or (written[0].gpus if written else self.fixed_gpus()))
+        gpus = options.own_run.gpus if options.own_run else options.gpus or written[0].gpus
+        problem = options.problem(options.job(model_of(options.model), gpus, written), gpus)
+        ranked = Sweep.of(problem, [options.layout]) if options.layout else Sweep.of(problem, []).with_baseline()
+        ranked = ranked.compiled(options.confirm, options.compile_count(problem.stack))
+        return ranked.rows[0], max(ranked.searched, 1)
+
+    def profile(self, path: str, **settings: Any) -> "ProfileExplanation":
+        """Reads a profile, and prices it on its own chip unless a cluster is named. See `explain_profile`."""
+        from . import profile_view  # noqa: F401 (registers the view)
+        from .profile import explain_profile
+
+        def target_on(preset: str | None) -> Target:
+            cluster = self.cluster if "cluster" in self.given or not preset else preset
+            return Target.of(replace(self, cluster=cluster).hardware(), self.stack, self.ideal, self.memory_margin)
+
+        return explain_profile(path, target_on, "cluster" in self.given, **settings)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ExplainOptions(StepOptions, DeclaredOptions, TraceOptions):
     """The options of `explain`."""
 
     SECTIONS = (WHAT, TRAINED, RUNS_ON, LAUNCHED, COMPILING, DECLARED)
@@ -58,7 +88,6 @@ class ExplainOptions(TrainerOptions, CompileOptions, DeclaredOptions, TraceOptio
         "N|all", "Rows of collectives and of kernels to list (default: 30 and 10)", parse_count_or_all, section=WHAT
     )
     gpus: int | None = gpus_option("A check on the layout, whose axes multiply to it")
-    compile: int | None = compile_option("0 takes the formulas' counts (default: 1, or 0 for a stack other than jax)")
     save_hlo: Path | None = output("Keep the module that one GPU runs", section=COMPILING)
     xla_cost: bool = switch(
         "Compile in full on simulated devices too, and set XLA's own estimates beside ours", section=COMPILING
@@ -118,16 +147,8 @@ def _of_profile(options: ExplainOptions, path: str) -> "ProfileExplanation":
     from meshlens.commands.analyze import axis_sizes
     from meshlens.sharding.hlo import Declared
 
-    from . import profile_view  # noqa: F401 (registers the view)
-    from .profile import explain_profile
-
-    def target_on(preset: str | None) -> Target:
-        cluster = options.cluster if "cluster" in options.given or not preset else preset
-        hardware = replace(options, cluster=cluster).hardware()
-        return Target.of(hardware, options.stack, options.ideal, options.memory_margin)
-
     mesh, declared = axis_sizes(options.mesh) if options.mesh else None, Declared.of(**options.declared())
-    profile = explain_profile(path, target_on, "cluster" in options.given, mesh, declared)
+    profile = options.profile(path, mesh=mesh, declared=declared)
     _check_size(options, profile.report)
     return replace(profile, top=options.top)
 
@@ -135,19 +156,11 @@ def _of_profile(options: ExplainOptions, path: str) -> "ProfileExplanation":
 def _of_layout(options: ExplainOptions) -> Explanation:
     options.refuse(["mesh"], "names the axes of an HLO file, and --layout has its own")
     options.refuse(["kernel_cost", "loop_count"], "is for an HLO file, and the built-in step has nothing unknown")
-    written = [Layout.of(options.layout)] if options.layout else []
-    options = options.configured(options.gpus or (written[0].gpus if written else options.fixed_gpus()))
-    gpus = options.own_run.gpus if options.own_run else options.gpus or written[0].gpus
-    problem = options.problem(options.job(model_of(options.model), gpus, written), gpus)
-    ranked = Sweep.of(problem, [options.layout]) if options.layout else Sweep.of(problem, []).with_baseline()
-    ranked = ranked.compiled(options.confirm, options.compile_count(problem.stack))
-    best = ranked.rows[0]
+    best, searched = options.chosen()
     if options.save_hlo:
         save(options.save_hlo, _hlo(options, best))
     estimates = _xla_estimates(options, best) if options.xla_cost else ()
-    return Explanation(
-        best.explained, candidate=best, searched=max(ranked.searched, 1), xla_cost=estimates, top=options.top
-    )
+    return Explanation(best.explained, candidate=best, searched=searched, xla_cost=estimates, top=options.top)
 
 
 def _hlo(options: ExplainOptions, candidate: Candidate) -> str:
