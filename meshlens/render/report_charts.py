@@ -161,12 +161,13 @@ def _peak_flops(report: Report) -> float:
     return max(map(gpu.matmul_flops, {"bf16", *dtypes}))
 
 
-def layouts_roofline(reports: Sequence[Report], labels: Sequence[str]) -> Curves:
-    """Returns the chart of several layouts of one job under the ceilings of HBM and of each network."""
+def layouts_roofline(reports: Sequence[Report], labels: Sequence[str], drawn: Sequence[int] = ()) -> Curves:
+    """Returns the chart of one job's layouts under the ceilings of HBM and of each network: all, or those `drawn`."""
     first = reports[0]
     rates = {"HBM": first.cluster.gpu.hbm_bytes_per_s} | {each.name: each.bytes_per_s for each in first.network_loads}
     points: dict[str, list[Point]] = {name: [] for name in rates}
-    for at, (report, label) in enumerate(zip(reports, labels, strict=True)):
+    for at in drawn or range(len(reports)):
+        report, label = reports[at], labels[at]
         flops = report.flops["matmul"] + report.flops["attention"]
         moved = {"HBM": report.hbm_bytes} | {each.name: each.bytes for each in report.network_loads}
         for name, size in moved.items():

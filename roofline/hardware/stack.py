@@ -3,13 +3,11 @@
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import unknown
 from ..io import DATA
-
-if TYPE_CHECKING:
-    from .stack_file import Evidence
+from .stack_file import Evidence, read_stack_file
 
 FITTED: dict[str, Any] = tomllib.loads((DATA / "fitted.toml").read_text(encoding="utf-8"))
 _PROFILES: dict[str, Any] = tomllib.loads((DATA / "stacks.toml").read_text(encoding="utf-8"))
@@ -75,7 +73,7 @@ class Stack:
     memory: float = 1.0  # its peak of memory, over the ledger's
     step_s: float = 0.0  # an eager host's work between steps
     one_shot: float | None = None  # latency of a collective that is sent straight to every peer, over NCCL's
-    evidence: "Evidence | None" = None  # the user's own steps that a stack file was fitted to
+    evidence: Evidence | None = None  # the user's own steps that a stack file was fitted to
 
     @property
     def shipped(self) -> str:
@@ -102,9 +100,7 @@ def load_stack(stack: "str | Path | Stack", fitted: dict[str, Any] = FITTED) -> 
     if isinstance(stack, Stack):
         return stack
     if (stack := str(stack)).lower().endswith(".toml"):
-        from .stack_file import read_stack_file
-
-        return read_stack_file(stack)
+        return read_stack_file(stack, {name: load_stack(name, fitted) for name in STACKS})
     if stack not in STACKS:
         raise unknown("stack", stack, STACKS)
     facts = STACKS[stack]

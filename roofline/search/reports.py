@@ -10,7 +10,6 @@ import numpy as np
 
 from ..formulas.step import grid_ledger, on_its_own_axes
 from ..ledger import Strided, Work
-from ..pricing.kernels import Roofline
 from ..report import Report
 from ..target import Target
 from ..workload.job import Job
@@ -38,14 +37,15 @@ def _sliced(target: Target, job: Job, layouts: list[Layout]) -> dict[Layout, Rep
     grid, count = target.price(grid_ledger(job, replace(layouts[0], **columns), target.stack)), len(layouts)
     ledgers = _unstack(grid.ledger, count)
     rooflines, collectives_s = _unstack(tuple(grid.rooflines), count), _unstack(tuple(grid.collective_s), count)
+    phases = _unstack(grid.phases, count)
 
     reports = {}
-    for layout, ledger, kernel_times, collective_times in zip(layouts, ledgers, rooflines, collectives_s, strict=True):
+    for at, (layout, ledger) in enumerate(zip(layouts, ledgers, strict=True)):
         # A grid has every entry that some layout needs.
-        kernels = [(kernel, times) for kernel, times in zip(ledger.kernels, kernel_times, strict=True) if kernel.count]
+        kernels = [(kernel, times) for kernel, times in zip(ledger.kernels, rooflines[at], strict=True) if kernel.count]
         collectives = [
             (on_its_own_axes(collective, layout), seconds)
-            for collective, seconds in zip(ledger.collectives, collective_times, strict=True)
+            for collective, seconds in zip(ledger.collectives, collectives_s[at], strict=True)
             if collective.count and collective.bytes and collective.groups.size > 1
         ]
         own = replace(
@@ -55,8 +55,10 @@ def _sliced(target: Target, job: Job, layouts: list[Layout]) -> dict[Layout, Rep
             transfers=tuple(transfer for transfer in ledger.transfers if transfer.count and transfer.bytes),
         )
         reports[layout] = report = target.report(own, job, layout, findings=False)
-        vars(report.price).update(  # fills two cached properties
-            rooflines=[times for _, times in kernels], collective_s=[seconds for _, seconds in collectives]
+        vars(report.price).update(  # fills three cached properties
+            rooflines=[times for _, times in kernels],
+            collective_s=[seconds for _, seconds in collectives],
+            phases=phases[at],
         )
     return reports
 
@@ -73,7 +75,7 @@ def _unstack(value: Any, count: int) -> list[Any]:
         return list(map(_shared_groups, _unstack(value.dims, count)))
     if isinstance(value, tuple) and value:
         rows = zip(*(_unstack(item, count) for item in value), strict=True)
-        return list(map(Roofline._make, rows) if isinstance(value, Roofline) else rows)
+        return list(map(value._make, rows) if hasattr(value, "_make") else rows)
     if isinstance(value, dict):
         return [dict(zip(value, row, strict=True)) for row in _unstack(tuple(value.values()), count)]
     if is_dataclass(value):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -143,12 +143,12 @@ def _curve_chart(curve: Curve, chip: str) -> Bars:
     )
 
 
-def sweep_charts(sweep: Sweep, shown: dict[int, Candidate]) -> list[Chart]:
-    """Returns the charts of the candidates that are `shown`, by rank."""
+def sweep_charts(sweep: Sweep, shown: dict[int, Candidate], detailed: Container[int]) -> list[Chart]:
+    """Returns the charts of the candidates that are `shown`, by rank. The roofline has the `detailed` ranks."""
     reports = [each.report for each in shown.values()]
     labels = [f"#{rank} {spaced(each.label)}" for rank, each in shown.items()]
     charts: list[Chart] = [
-        layouts_roofline(reports, labels),
+        layouts_roofline(reports, labels, [at for at, rank in enumerate(shown) if rank in detailed]),
         regime_tiles(sweep.regime_map, sweep.problem.job.seq_len),
         time_split(reports, labels, linked=True),
         memory_split(reports, labels, linked=True),

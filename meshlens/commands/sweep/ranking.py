@@ -34,6 +34,7 @@ LEADERS = 6  # compiled when the user gives no number
 CHALLENGERS, CHALLENGES = 2, 2  # then so many formula rows that may overtake them, at most so many times
 WORTH_A_COMPILE = 0.01  # the lead that such a row has to promise
 REPORTS, DRAWN_ROWS = 20, 500  # in the JSON and on a page, unless the user says
+DETAILED_ROWS = 60  # of those on a page, with their kernels, collectives and findings
 FEW_MORE = 10  # a list that is only so much longer than was asked for is shown whole
 
 _by_score = attrgetter("score")

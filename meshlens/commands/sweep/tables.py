@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from meshlens.candidates import Candidate, Problem
 from meshlens.render.blocks import Cell, Column, Detail, Number, Table, Text, Tone, Words, number
-from meshlens.render.report import detail
+from meshlens.render.report import detail, stats
 from meshlens.render.words import SOURCES, counted, hardware_text, model_text, percent, zero_note
 from meshlens.roofline.report import Report
 from meshlens.roofline.units import GB, show_bytes, show_count, show_seconds
@@ -85,13 +85,15 @@ def command(row: Candidate) -> str:
     return shlex.join(["meshlens", "explain", *(f"--{name}={text}" for name, text in options.items())])
 
 
-def chosen(name: str, row: Candidate) -> Detail:
-    """Returns what a page shows of a candidate once the reader has chosen it."""
-    failed = Text(
-        lines=[f"The compile failed. {row.compile_error}"] * bool(row.compile_error), tone="warning", attached=True
-    )
+def chosen(name: str, row: Candidate, *, in_full: bool = True) -> Detail:
+    """Returns what a page shows of a chosen candidate: its figures and commands and, if `in_full`, its whole report."""
+    failure = [f"The compile failed. {row.compile_error}"] if row.compile_error else []
+    failed = Text(lines=failure, tone="warning", attached=True)
     commands = [Text(title="Command", lines=[command(row)], tone="code"), failed, *launch_blocks(row.launch)]
-    return detail(name, row.explained, commands)
+    if in_full:
+        return detail(name, row.explained, commands)
+    more = Text(lines=["That command lists its collectives, kernels and findings. With --top, this page does too."])
+    return Detail(name=name, stats=stats(row.report), blocks=[commands[0], more, *commands[1:]])
 
 
 def facts(row: Candidate) -> dict[str, object]:

@@ -18,7 +18,7 @@ from meshlens.trainers.view import config_document, config_remarks, launch_block
 from . import regime_view as turns
 from . import tables
 from .advice import recommendation
-from .ranking import DRAWN_ROWS, REPORTS, Sweep
+from .ranking import DETAILED_ROWS, DRAWN_ROWS, REPORTS, Sweep
 from .regime_view import regimes_document
 from .tables import command
 
@@ -132,13 +132,14 @@ def view(sweep: Sweep, full: bool, shown: dict[int, Candidate] | None = None) ->
     """Describes the sweep. It lists the rows that are `shown`, or else as many as there is room for."""
     shown = shown or (sweep.listed(DRAWN_ROWS) if full or sweep.top or sweep.written else None)
     listing = tables.Listing(shown) if shown else tables.folded(sweep)
+    detailed = sweep.shown(DETAILED_ROWS) if full and not sweep.top else listing.rows
     along_axes: list[Chart] = []
     charts: list[Chart] = []
     if full:
         from . import charts as drawing
 
         tell(f"Drawing {counted(len(listing.rows), 'layout')}...")
-        along_axes, charts = drawing.curve_charts(sweep), drawing.sweep_charts(sweep, listing.rows)
+        along_axes, charts = drawing.curve_charts(sweep), drawing.sweep_charts(sweep, listing.rows, detailed)
     ranking = tables.ranking_table(sweep, listing, "Ranked layouts" * full)
     blocks: list[Block] = [Heading(), remarks(config_remarks(sweep.problem.config)), ranking]
     blocks += tables.legend(sweep, listing, short_forms=not full)
@@ -154,7 +155,9 @@ def view(sweep: Sweep, full: bool, shown: dict[int, Candidate] | None = None) ->
         stats=stats(sweep.report),
         blocks=blocks,
         figure=[*charts[:PLOTTED], *along_axes],
-        details=(tables.chosen(f"#{rank} {row.name}", row) for rank, row in listing.rows.items()),
+        details=(
+            tables.chosen(f"#{rank} {row.name}", row, in_full=rank in detailed) for rank, row in listing.rows.items()
+        ),
         opens_on=next((at for at, row in enumerate(listing.rows.values()) if row is sweep.leader), 0),
     )
 
