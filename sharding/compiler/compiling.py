@@ -36,7 +36,7 @@ HOST_TIME_ERROR, HOST_MEMORY_ERROR = 0.08, 0.2
 _MAX_HOLDINGS = 12
 _PATH_ROOT = re.compile(r"[^.\[]+(?:\.[a-z_]\w*|\['\w+'\])?")  # such as `state.params`
 _REMATERIALIZED = (
-    "The step passes XLA's memory limit, so its rematerialization pass repeats {} kernels, which are counted. "
+    "The step passes XLA's memory limit, so its rematerialization pass runs kernels again ({}), which is counted. "
     "Activation checkpointing of your own usually costs less."
 )
 
@@ -131,11 +131,9 @@ def program_ledger(compiled: Compiled, declared: Declared | None = None, habits:
     memory = _xla_memory(compiled.memory, reading) if compiled.memory else reading.ledger.memory
     notes = (*compiled.notes, *reading.ledger.notes)
     ledger = replace(reading.ledger, memory=memory, peak=_holdings(reading), notes=notes, own_program=True)
-    if not compiled.memory:
-        return replace(ledger, time_error=HOST_TIME_ERROR, memory_error=HOST_MEMORY_ERROR)
     if repeated := sum(".remat" in kernel.name for kernel in ledger.kernels):
-        return replace(ledger, notes=(*notes, _REMATERIALIZED.format(repeated)))
-    return ledger
+        ledger = replace(ledger, notes=(*notes, _REMATERIALIZED.format(repeated)))
+    return ledger if compiled.memory else replace(ledger, time_error=HOST_TIME_ERROR, memory_error=HOST_MEMORY_ERROR)
 
 
 def _holdings(reading: Reading) -> tuple[Holding, ...]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.chip import Gpu
 from meshlens.roofline.ledger import Collective, Kernel, Ledger, Pipeline, Transfer, Unknown
+from meshlens.roofline.pricing.step import RESERVED_BYTES
 
 from .attention import attention_arithmetic, attention_note, fuse_attention, has_marked_attention
 from .collectives import Topology, check_partitioned, count_trips
@@ -100,6 +101,12 @@ class Tally:
             elif launches(op) and not (op.outputs and all(value.on_host for value in op.outputs)):
                 self._add_kernel(op, count)
 
+    def repeat(self, kernels: list[Op]) -> None:
+        """Adds one more run of each of `kernels`, named as XLA names those that it rematerializes."""
+        entries = {entry.name: entry for entry in self.kernels}
+        again = (entries[name] for kernel in kernels if (name := kernel.instruction.name) in entries)
+        self.kernels += [entry.changed(name=f"{entry.name}.remat", phase="recompute") for entry in again]
+
     def _work(self, op: Op, count: int) -> dict[str, Any]:
         place = {"where": self.module.where(op.source), "scope": op.scope, "phase": op.phase, "part": op.part}
         return {"name": op.instruction.name, "count": count, "region": op.region, **place}
@@ -114,8 +121,10 @@ class Tally:
         branches = [Tally(self.module, self.topology, self.hidden, self.exchanged) for _ in op.blocks]
         for branch, block in zip(branches, op.blocks, strict=True):
             branch.add(block, count)
-            self.unknown += branch.unknown
-        costliest = max(branches, key=Tally._weight)
+        # A branch that calls back into Python handles an error, as in `equinox.error_if`, if another does not.
+        usual = [branch for branch in branches if all(call.name != "python_callback" for call in branch.unknown)]
+        self.unknown += [unknown for branch in usual or branches for unknown in branch.unknown]
+        costliest = max(usual or branches, key=Tally._weight)
         self.kernels += costliest.kernels
         self.collectives += costliest.collectives
         self.transfers += costliest.transfers
@@ -193,7 +202,7 @@ class Habits:
     def of(cls, gpu: Gpu, triton: bool = True) -> "Habits":
         """Returns the habits of XLA on a chip. `triton` is its option `xla_gpu_enable_triton_gemm`."""
         if gpu.mxu > 1:
-            return cls("tpu", True, _SLOP * gpu.memory_bytes)
+            return cls("tpu", True, _SLOP * (gpu.memory_bytes - RESERVED_BYTES))
         return cls("cuda" if gpu.compute_capability else "rocm", triton, _SLOP * _GPU_BASE * gpu.memory_bytes)
 
 
@@ -265,7 +274,7 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Source, declared:
     hidden = set() if module.scheduled else hideable(entry)
     tally = Tally(module, topology, hidden, exchanged_rows(entry), notes=unused)
     tally.add(entry, 1)
-    memory = Memory(module, entry) if module.scheduled else _scheduled(module, entry, hidden, habits.memory_limit_bytes)
+    memory = Memory(module, entry) if module.scheduled else _scheduled(module, entry, tally, habits)
     if any(value.on_host for value in entry.inputs) and memory.peak_bytes < habits.memory_limit_bytes < math.inf:
         tally.notes.append(_EARLY_COPIES)
     return Reading(
@@ -294,18 +303,27 @@ def _dataflow(module: Module, topology: Topology, platform: Platform) -> Body:
     return entry
 
 
-def _scheduled(module: Module, entry: Body, hidden: set[Op], limit_bytes: float) -> Memory:
-    """Orders the kernels. Like XLA's scheduler, it spends memory on overlap only while that stays within its limit."""
+def _scheduled(module: Module, entry: Body, tally: "Tally", habits: Habits) -> Memory:
+    """Orders the kernels. Like XLA's scheduler, it spends memory on overlap only while that stays within its limit.
+
+    On a TPU, XLA then rematerializes to fit. On GPUs that pass cannot repeat cuBLAS's matmuls, and frees little.
+    """
+    tpu, limit_bytes = habits.platform == "tpu", habits.memory_limit_bytes
     order_for_memory(entry)
     lean = {block: block.ops for block in entry.nested()}
-    order_for_overlap(entry, hidden)
-    prefetched = prefetched_bytes(entry, hidden)
-    if (memory := Memory(module, entry, prefetched)).peak_bytes <= limit_bytes:
+    order_for_overlap(entry, tally.hidden)
+    prefetched = prefetched_bytes(entry, tally.hidden)
+    if (memory := Memory(module, entry, prefetched, tpu)).peak_bytes <= limit_bytes:
         return memory
     for block, ops in lean.items():
         block.ops = ops
-    memory = Memory(module, entry, prefetched)
-    return memory if memory.peak_bytes <= limit_bytes else Memory(module, entry)
+    order_for_memory(entry, short=True)
+    if (memory := Memory(module, entry, prefetched, tpu)).peak_bytes <= limit_bytes:
+        return memory
+    memory = Memory(module, entry, tpu=tpu)
+    if tpu:
+        tally.repeat(memory.rematerialize(limit_bytes))
+    return memory
 
 
 def _make_kernels(module: Module, entry: Body, topology: Topology) -> None:

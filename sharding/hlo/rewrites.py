@@ -304,6 +304,7 @@ def simplify(entry: Body, topology: Topology) -> None:
     for block in blocks:
         _narrow_operands(block)
         _expand_random_bits(block)
+        _reduce_strength(block)
         _share_repeated_work(block, topology)
     drop_dead_code(entry)
     for block in blocks:
@@ -312,6 +313,17 @@ def simplify(entry: Body, topology: Topology) -> None:
     drop_dead_code(entry)
     for block in reversed(blocks):
         _move_all_reduces_out_of_loops(block, topology)
+
+
+def _reduce_strength(block: Body) -> None:
+    """A dot that contracts nothing, as in `einsum("...k,k->...k")`, is elementwise. One of vectors is a reduction."""
+    for op in (op for op in block.ops if op.opcode == "dot" and "fused_attention" not in op.scope):
+        lhs, rhs = (value.shape for value in op.inputs[:2])
+        contracting, batch = (op.instruction.integers(f"lhs_{role}_dims") for role in ("contracting", "batch"))
+        if not contracting:
+            op.opcode = "multiply"
+        elif batch and len(lhs.dims) == len(rhs.dims) == len(batch + contracting):
+            op.opcode = "reduce"
 
 
 def _expand_random_bits(block: Body) -> None:

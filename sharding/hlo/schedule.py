@@ -105,17 +105,17 @@ _AHEAD = 4  # matmuls by which a gather of weights starts early
 _KEPT_BACK = 64  # matmuls by which a weight's gradient comes late, as in XLA's schedules of unrolled layers
 
 
-def order_for_memory(entry: Body) -> None:
-    """Reorders the ops of every body so that arrays are freed early."""
+def order_for_memory(entry: Body, short: bool = False) -> None:
+    """Reorders the ops of every body so that arrays are freed early, and even across a loop if memory is `short`."""
     for block in entry.nested():
-        block.ops = _Order(block).ops()
+        block.ops = _Order(block, short).ops()
 
 
 class _Order:
     """The order of the text, except that a ready op runs at once if it frees as much as it allocates."""
 
-    def __init__(self, block: Body) -> None:
-        self.block, self.users = block, block.users()
+    def __init__(self, block: Body, short: bool) -> None:
+        self.block, self.users, self.short = block, block.users(), short
         self.done: dict[Op, None] = {}
         self.waiting: dict[Op, int] = {}  # for how many operands
         self.gain: dict[Op, float] = {}  # bytes freed, less bytes allocated
@@ -173,7 +173,7 @@ class _Order:
         if self.waiting[op] or self.gain[op] < 0 or op.blocks:
             return False
         # XLA too leaves the head's gradient until after a scan over the layers. Past several loops, it would add up.
-        return self.loops_before[op] != self.loops_run + 1
+        return self.short or self.loops_before[op] != self.loops_run + 1
 
     def _run(self, op: Op) -> list[Op]:
         """Returns the ops that this brings nearer to being due."""

@@ -139,6 +139,18 @@ def test_a_tpu_stores_no_one_hot_matrix():
     assert meshlens.analyze(embed, *arrays, cluster="h100").memory_bytes > one_hot_bytes
 
 
+def test_a_tpu_recomputes_idle_activations_to_fit_and_pays_for_it():
+    def loss(weights, x):
+        for up, down in weights:
+            x = x + jax.nn.gelu(x @ up) @ down
+        return x.astype(jnp.float32).sum()
+
+    arrays = [(bf16(1024, 16384), bf16(16384, 1024))] * 12, bf16(32768, 1024)
+    roomy, short = (meshlens.analyze(jax.grad(loss), *arrays, cluster=name) for name in ("tpu-v5p", "tpu-v5e"))
+    assert roomy.memory_bytes > 12 * 2 * 32768 * 16384 * 2 > short.memory_bytes and short.fits
+    assert short.ledger.hbm_bytes > roomy.ledger.hbm_bytes and "rematerialization" in short.notes[0]
+
+
 def test_rows_from_a_ragged_all_to_all_count_as_many_as_were_sent():
     mesh = mesh_of(experts=4)
 

@@ -110,14 +110,14 @@ def test_optax(optimizer, state_bytes, own_flops):
         (lambda y: y * jax.pure_callback(abs, jax.ShapeDtypeStruct((), jnp.float32), y.sum()), 1),
         (lambda y: (io_callback(print, None, y.sum()), y)[1], 0),
         (lambda y: (io_callback(print, None, y.sum(), ordered=True), y)[1], 0),
-        (lambda y: eqx.error_if(y, jnp.isnan(y).any(), "NaN"), None),
+        (lambda y: eqx.error_if(y, jnp.isnan(y).any(), "NaN"), 0),
     ],
     ids=["pure", "io", "ordered", "error_if"],
 )
 def test_callbacks_on_an_abstract_mesh(call_back, unknown):
     report = meshlens.analyze(lambda x, w: call_back(x @ w), X, W)
     assert report.ledger.flops("matmul") == PRODUCT and any("calls back into Python" in note for note in report.notes)
-    assert unknown in (None, len(report.ledger.unknown))
+    assert unknown == len(report.ledger.unknown)
 
 
 @pytest.mark.parametrize("rule", ["i j, j k -> i k", lambda mesh, operands, results: "i j, j k -> i k"])
