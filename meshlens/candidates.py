@@ -1,10 +1,13 @@
 """One job on one cluster, and the layouts that are candidates for it."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from meshlens.render.progress import progress
+from meshlens.render.words import counted
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.findings.checks import with_findings
 from meshlens.roofline.hardware.cluster import Cluster
@@ -35,6 +38,9 @@ def runnable(space: Space, target: Target, trainer: "Trainer | None") -> Space:
         return space.runnable_on(target.stack)
     trainer.check_values(space.pins)
     return space.limited_to(Abilities(trainer.title, trainer.searched, partial(trainer.search_rules, target.cluster)))
+
+
+LEANER_RETRIES = 2  # when a compiled layout needs more memory than there is
 
 
 @dataclass(frozen=True)
@@ -203,3 +209,35 @@ class Candidate:
         if not choice.fits or choice.layout == self.layout:
             return None
         return Candidate(problem, choice, self.space, replaces=(*self.replaces, self.layout), roomier=self.roomier)
+
+
+def compile_candidates(candidates: Sequence[Candidate], **settings: Any) -> list[Candidate]:
+    """Compiles the candidates of one problem, with the keywords of `compile_jobs`, and returns them in their order.
+
+    The formulas choose settings that just fit, so one that does not fit once compiled is tried with leaner settings.
+    """
+    done = _compiled(candidates, "Compiling", settings)
+    for _ in range(LEANER_RETRIES):
+        leaner = {index: other for index, candidate in enumerate(done) if (other := candidate.leaner())}
+        again = _compiled(list(leaner.values()), "Compiling leaner settings for", settings)
+        for index, candidate in zip(leaner, again, strict=True):
+            done[index] = candidate if candidate.ledger else done[index]
+    return done
+
+
+def _compiled(candidates: Sequence[Candidate], doing: str, settings: dict[str, Any]) -> list[Candidate]:
+    if not candidates:
+        return []
+    from meshlens.sharding.compiler.batch import compile_layouts
+
+    problem, layouts, results = candidates[0].problem, [candidate.layout for candidate in candidates], {}
+    compiles = compile_layouts(problem.job, layouts, cluster=problem.cluster, **settings)
+    with contextlib.closing(compiles), progress(f"{doing} {counted(len(layouts), 'layout')}", len(layouts)) as finished:
+        for result in compiles:
+            results[result.layout] = result
+            outcome = " (cached)" if result.cached else " (failed)" if result.failure else ""
+            finished(result.layout.mesh_text() + outcome)
+    return [
+        replace(candidate, ledger=results[layout].ledger, compile_error=results[layout].failure)
+        for candidate, layout in zip(candidates, layouts, strict=True)
+    ]

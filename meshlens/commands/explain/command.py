@@ -12,10 +12,11 @@ Examples:
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from meshlens.candidates import Candidate
+from meshlens.candidates import Candidate, compile_candidates
 from meshlens.commands.sweep.ranking import Sweep
 from meshlens.options.call import TraceOptions, command
 from meshlens.options.compiling import COMPILING, DECLARED, CompileOptions, DeclaredOptions, compile_option
@@ -56,7 +57,9 @@ class StepOptions(TrainerOptions, CompileOptions):
         gpus = options.own_run.gpus if options.own_run else options.gpus or written[0].gpus
         problem = options.problem(options.job(model_of(options.model), gpus, written), gpus)
         ranked = Sweep.of(problem, [options.layout]) if options.layout else Sweep.of(problem, []).with_baseline()
-        ranked = ranked.compiled(options.confirm, options.compile_count(problem.stack))
+        ranked = ranked.compiled(
+            partial(compile_candidates, **options.task_settings()), options.compile_count(problem.stack)
+        )
         return ranked.rows[0], max(ranked.searched, 1)
 
     def profile(self, path: str, **settings: Any) -> "ProfileExplanation":

@@ -9,8 +9,9 @@ Examples:
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
-from meshlens.candidates import Problem
+from meshlens.candidates import Problem, compile_candidates
 from meshlens.options.call import TraceOptions, command
 from meshlens.options.compiling import COMPILING, CompileOptions, compile_option
 from meshlens.options.declaration import option, parse_count_or_all
@@ -98,7 +99,7 @@ def sweep(options: SweepOptions) -> Sweep | Series:
     if others:
         return _series(options, problems)
     ranked = options.ranked(first, LEADERS).with_baseline()
-    ranked = ranked.compiled(options.confirm, options.compile_count(first.stack))
+    ranked = ranked.compiled(partial(compile_candidates, **options.task_settings()), options.compile_count(first.stack))
     return replace(ranked, top=options.top, drawn=bool(options.html or options.plot))
 
 
@@ -115,4 +116,10 @@ def _series(options: SweepOptions, problems: list[Problem]) -> Series:
             finished(points[-1].text(varied))
     if not any(point.sweep for point in points):
         raise InputError(points[0].error)
-    return Series([point.compiled(options.confirm, options.compile or 0) for point in points], varied)
+    return Series(
+        [
+            point.compiled(partial(compile_candidates, **options.task_settings()), options.compile or 0)
+            for point in points
+        ],
+        varied,
+    )
