@@ -144,7 +144,7 @@ class Calls:
         phantoms = [phantom for phantom in map(as_phantom, arguments) if phantom is not None]
         if _is_simple(outline) and not _is_placed(outline, params) and not any(array.committed for array in phantoms):
             here = private.on_one_device(self.cluster.default_device())
-            taken = {position: place(aval, here) for position, aval in enumerate(jaxpr.in_avals)}
+            taken: dict[int, Placed | None] = dict(enumerate(place(aval, here) for aval in jaxpr.in_avals))
             return self._prepared_as(params, taken, [here] * len(jaxpr.out_avals), False, None)
         keywords = params | {"lowering_platforms": PLATFORMS, "pgle_profiler": None}
         with self._lowering:
@@ -289,6 +289,7 @@ def _result_shardings(lowering: Any, jaxpr: Any, meshes: list[Mesh], alone: Shar
     details = lowering.compile_args
     arguments = zip(details["in_shardings"], details["global_in_avals"], strict=False)
     first: Any
+    first_aval: Any
     first, first_aval = next((pair for pair in arguments if isinstance(pair[0], NamedSharding)), (None, None))
 
     def on_a_mesh(spec: PartitionSpec, aval: Any) -> NamedSharding:

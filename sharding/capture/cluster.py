@@ -249,7 +249,7 @@ def for_real() -> Iterator[None]:
 
 def prefers_host() -> bool:
     """Returns whether the script has made the CPU its default device, as data loaders do."""
-    return _is_cpu(jax.config.jax_default_device)
+    return _is_cpu(jax.config.jax_default_device)  # type: ignore[attr-defined]
 
 
 def _is_cpu(device: Any) -> bool:

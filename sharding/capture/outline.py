@@ -126,7 +126,7 @@ def _tokens(jaxpr: Any) -> int | None:
     features = [aval.shape for aval in types if str(getattr(aval, "dtype", "bool")) not in ("bool", *_TOKEN_DTYPES)]
 
     def is_batch(aval: Any) -> bool:
-        shape = getattr(aval, "shape", ())
+        shape: tuple[int, ...] = getattr(aval, "shape", ())
         if len(shape) < 2 or shape[-1] < MIN_SEQUENCE or str(aval.dtype) not in _TOKEN_DTYPES:
             return False
         return not any(image[: len(shape)] == shape and len(image) > len(shape) + 1 for image in features)  # as labels

@@ -151,7 +151,8 @@ def machines_of(cluster: Cluster, gpus: int, devices_per_process: int | None = N
     check_gpus(gpus)
     cluster.topology.check(gpus)
     gpu, topology = cluster.gpu, cluster.topology
-    devices, shape = gpus * gpu.devices, ()
+    devices = gpus * gpu.devices
+    shape: tuple[int, ...] = ()
     if isinstance(topology, Torus):
         shape = topology.slicing(gpus).shape
         chips = math.prod(shape)

@@ -62,7 +62,10 @@ class SequencePrice(Price):
     def phases(self) -> dict[str, PhaseTimes]:
         """What the kernels and the network each need in each phase."""
         return {
-            phase: PhaseTimes(*sum(calls * np.array(price.phases[phase], float) for price, calls in self.programs))
+            phase: PhaseTimes(
+                sum(calls * price.phases[phase].kernels_s for price, calls in self.programs),
+                sum(calls * price.phases[phase].network_s for price, calls in self.programs),
+            )
             for phase in self.programs[0][0].phases
         }
 
@@ -127,14 +130,14 @@ def whole_step(parts: Sequence[PricedPart], target: Target, tokens: int | None) 
         notes=distinct("notes"),
     )
     programs = tuple((report.price, part.calls) for part, report in parts)
-    price = SequencePrice(**_values(main.report.price) | {"ledger": ledger}, programs=programs)
+    price = SequencePrice(**_values(main.report.price, ledger=ledger), programs=programs)
     findings = {
         replace(finding, cost_s=finding.cost_s * part.calls): None
         for part, report in parts
         for finding in report.findings
     }
     costliest = tuple(sorted(findings, key=lambda finding: -finding.cost_s))
-    return StepReport(**_values(main.report) | {"price": price, "findings": costliest}, tokens=tokens)
+    return StepReport(**_values(main.report, price=price, findings=costliest), tokens=tokens)
 
 
 def held_at_peak(parts: Sequence[PricedPart]) -> list[Held]:
@@ -151,8 +154,8 @@ def held_at_peak(parts: Sequence[PricedPart]) -> list[Held]:
     return sorted((held for held in (*peak.part.held, *own) if held.bytes), key=lambda held: -held.bytes)
 
 
-def _values(instance: Any) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name) for field in fields(instance)}
+def _values(instance: Any, **changes: Any) -> dict[str, Any]:
+    return {field.name: getattr(instance, field.name) for field in fields(instance)} | changes
 
 
 def streamed_ledger(captured: Captured, work: Streamed) -> Ledger:

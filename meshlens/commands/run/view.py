@@ -105,7 +105,7 @@ def _held_table(peak: tuple[Held, ...]) -> Table:
     rows: list[list[Cell]] = [[held.name, number(held.bytes, show_bytes), PurePath(held.where).name] for held in shown]
     if rest:
         rows.append([f"{len(rest):,} more", number(sum(held.bytes for held in rest), show_bytes)])
-    columns = [Column("name", wraps=True), "size", Column("source", wraps=True)]
+    columns: list[str | Column] = [Column("name", wraps=True), "size", Column("source", wraps=True)]
     return Table(title="Held at the peak", columns=columns, rows=rows, wide=False)
 
 
