@@ -1,32 +1,35 @@
-"""How long `meshlens plan` takes as a whole process, over starting Python with the libraries that it needs.
+"""The CPU time of plans, pages and plots as whole processes, over that of a plain sweep of the same model.
 
 python -m benchmarks.plan_speed
 """
 
-from benchmarks.search_speed import FLOOR, process
+import tempfile
 
-QUESTIONS = [
-    "--params=70B --tokens=15T --gpus=16384 --mfu=0.4",
-    "--model=llama3-70b --tokens=15T --gpus=4096",
-    "--model=llama3-405b --tokens=15T --gpus=16384 --seq_len=8192",
-    "--model=deepseek-v3 --tokens=14.8T --gpus=2048 --batch=15360 --cluster=h800",
-    "--model=gpt3-175b --tokens=300B --gpus=1 --cluster=rtx4070ti",
-    "--model=llama3-70b --tokens=15T --gpus=2048 --cluster=a100-80,h100,b200,gb200",
-    "--budget_usd=1M --price_per_gpu_hour=2 --gpus=512",
-    "--model=llama3-8b --tokens=1T --deadline_days=60",
-    "--model=llama3-70b --tokens=15T --deadline_days=30",
-    "--model=llama3-405b --tokens=15T --seq_len=8192 --batch=2048 --deadline_days=1",
-    "--model=deepseek-v3 --tokens=14.8T --batch=15360 --cluster=h800 --deadline_days=60",
+from benchmarks.search_speed import process
+
+JOBS = {"qwen3-235b-a22b": 1024, "llama3-70b": 512, "deepseek-v3": 2048}
+COMMANDS = [
+    "sweep --compile=0 --gpus={gpus} --html={folder}/page.html",
+    "sweep --compile=0 --gpus={gpus} --plot={folder}/plot.png",
+    "plan --tokens=15T --gpus={gpus}",
+    "plan --tokens=15T --deadline_days=60",
+    "plan --tokens=15T --deadline_days=60 --cluster=h100,b200,gb200",
+    "plan --tokens=15T --deadline_days=60 --cluster=h100,b200,gb200 --format=json",
 ]
 
 
-def main() -> None:
-    floor_s = min(process(*FLOOR)[0] for _ in range(3))
-    print(f"CPU s  over the imports ({floor_s:.2f} s)")
-    for question in QUESTIONS:
-        taken_s, _ = process("-m", "meshlens.cli", "plan", *question.split())
-        print(f"{taken_s:5.2f}  {taken_s / floor_s:5.1f}×  {question}", flush=True)
+def cpu_s(line: str, model: str) -> float:
+    return process("-m", "meshlens.cli", *line.split(), f"--model={model}")[0]
+
+
+def main(folder: str) -> None:
+    for model, gpus in JOBS.items():
+        sweep_s = min(cpu_s(f"sweep --compile=0 --gpus={gpus}", model) for _ in range(3))
+        print(f"{model}: a sweep on {gpus:,} GPUs takes {sweep_s:.2f} s")
+        for line in COMMANDS:
+            print(f"{cpu_s(line.format(gpus=gpus, folder=folder), model) / sweep_s:7.1f}×  {line}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch)

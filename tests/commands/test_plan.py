@@ -3,6 +3,7 @@ import csv
 import io
 import json
 import math
+import random
 import re
 import subprocess
 import sys
@@ -475,3 +476,13 @@ def test_planning_does_not_import_jax():
     command = [sys.executable, "-c", script, "plan", "--model=gpt2", "--tokens=10B", "--gpus=1"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Training gpt2 on 10B tokens takes" in done.stdout
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
+def test_extrapolating_finds_the_count_that_the_whole_ladder_does(seed, monkeypatch):
+    draw = random.Random(seed).choice
+    line = f"--model={draw(['llama3-8b', 'llama3-70b', 'qwen3-30b-a3b'])} --tokens={draw(['200B', '1T', '5T'])} "
+    line += f"--deadline_days={draw([20, 45, 90])} --cluster={draw(['h100', 'b200'])} {draw(['', '--batch=1024'])}"
+    quick = plan(line)
+    monkeypatch.setattr("meshlens.commands.plan.solver.MOST_TRIES", 0)
+    assert plan(line)["gpus"] == quick["gpus"]

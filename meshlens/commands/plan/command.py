@@ -233,7 +233,7 @@ class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
     def answer(self) -> Forecast:
         """Returns the forecast for this offer, with the way to launch its layout on a trainer or in plain JAX."""
         found = forecast(make_plan(self._request(), curve=bool(self.scaling or self.html or self.plot)))
-        report, found = found.report, replace(found, config=self.own_run)
+        report, found = found.report, replace(found, config=self.own_run, scaling_asked=self.scaling)
         if not (
             (self.launcher or load_stack(self.stack).shipped == "jax")
             and report

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,8 @@ def variant(run: TrainingRun) -> Variant:
 
 
 def scaling_curve(scaling: Scaling) -> ScalingCurve:
-    """Returns the runs on each number of GPUs that has been tried."""
+    """Returns the runs on each doubling of the GPUs, and on the other counts that have been tried."""
+    scaling.climb_to(scaling.request.deadline_days or math.inf)
     return ScalingCurve(
         points=tuple(map(variant, scaling.runs)),
         stops_at_gpus=scaling.stops_at.setup.gpus,
@@ -146,6 +148,7 @@ def larger_domain(run: TrainingRun) -> LargerDomain | None:
 
 
 RACK = 72
+MANY_GPUS = 4096  # on which a default batch is larger than on one
 LOWEST_DRAW = 0.7  # assumed share of its power limit that a training GPU draws, at the least
 CURVE_POINTS, CURVE_REACH = (
     41,
@@ -181,7 +184,7 @@ def forecast(plan: Plan) -> Forecast:
         all_reduce=_all_reduce(setup),
         deadline=_deadline(request, run),
         budget=_budget(request, run),
-        scaling=scaling_curve(plan.scaling) if plan.scaling else None,
+        find_scaling=partial(scaling_curve, plan.scaling) if plan.scaling else None,
         nvlink_domain=larger_domain(run),
         claim=claim(setup),
         faster=faster(run) if request.question == "duration" else (),
@@ -203,6 +206,7 @@ def assumptions(request: Request, job: Job) -> Assumptions:
         **{name: getattr(reliability, name) for name in ("gpu_mtbf_hours", "restart_s", "storage_bytes_per_s")},
         runnable_on=request.space.abilities.name,
         only=request.space.text,
+        batch_fixed=request.job_for(job.model, 1).batch == request.job_for(job.model, MANY_GPUS).batch,
         gpus_given=bool(request.gpus),
         tokens_per_param=request.tokens_per_param if chooses_both else None,
         checkpoint_interval_s=reliability.interval_s,

@@ -1,8 +1,9 @@
 """The result of `plan`. Its fields are the keys of the JSON."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from meshlens.roofline.hardware.cluster import Cluster
@@ -54,6 +55,7 @@ class Assumptions:
     layout: str | None  # as it was written
     only: str  # pins and bounds
     memory_margin: float
+    batch_fixed: bool  # or else each number of GPUs has its default
     gpus_given: bool
     tokens_per_param: float | None  # if it chose the model's size
     price_per_gpu_hour: float | None
@@ -320,7 +322,7 @@ class Forecast(Result):
     all_reduce: AllReduce
     deadline: Deadline | None
     budget: Budget | None
-    scaling: ScalingCurve | None
+    find_scaling: Callable[[], ScalingCurve] | None
     nvlink_domain: LargerDomain | None
     claim: Claim | None
     faster: tuple[Variant, ...]
@@ -329,8 +331,14 @@ class Forecast(Result):
     report: Report | None
     launch: Launch | None = None
     config: "Config | None" = None
+    scaling_asked: bool = False  # a table of several offers leaves their scaling out otherwise
     comparison: tuple["Forecast", ...] = ()
     ranking: Ranking | None = None
+
+    @cached_property
+    def scaling(self) -> ScalingCurve | None:
+        """The run on fewer and more GPUs. Each count takes a search, so this waits until it is read."""
+        return self.find_scaling() if self.find_scaling else None
 
     @property
     def offers(self) -> tuple["Forecast", ...]:

@@ -125,15 +125,15 @@ SLIGHTLY = 1.001  # a factor within which two times count as the same
 MOSTLY_LOST = 0.5  # a run with less than this share of useful time gets a sentence on why
 
 
-def summary(plan: Forecast) -> list[str]:
-    """Returns the verdict, and then what else a buyer has to know."""
+def summary(plan: Forecast, *, scaling: bool = True) -> list[str]:
+    """Returns the verdict, and then what else a buyer has to know. `scaling` adds where more GPUs stop paying."""
     sentences = [_answer(plan)]
     sentences += _misfit(plan, plan.would_fit) if plan.would_fit else ()
     sentences += _limits(plan)
     sentences += _claim(plan, plan.claim) if plan.claim else ()
     sentences += (_faster(plan, other) for other in plan.faster or ())
     sentences += _failures(plan, plan.failures) if plan.failures else ()
-    sentences += [_scaling(plan, plan.scaling)] if plan.scaling else ()
+    sentences += [_scaling(plan, plan.scaling)] if scaling and plan.scaling else ()
     if domain := plan.nvlink_domain:
         sentences.append(
             f"The NVLink domain of {domain.gpus} makes it {domain.speedup:.2f} times as fast as the same GPUs "
@@ -343,7 +343,7 @@ def _of_the_run(plan: Forecast) -> Iterator[str]:
             f"Checkpoints are {show_duration(plan.failures.interval_s)} apart: they follow whole steps, and each "
             "waits for the last to be written."
         )
-    if plan.basis != "mfu" and plan.scaling and len({point.batch for point in plan.scaling.points}) > 1:
+    if plan.basis != "mfu" and plan.find_scaling and not plan.assumptions.batch_fixed:
         yield (
             f"The batch was left open, so each number of {one}s has one that suits it. Fix it with --batch: a larger "
             f"one can do with fewer {one}s."

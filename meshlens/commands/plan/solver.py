@@ -3,6 +3,7 @@
 import bisect
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 
 from meshlens.roofline.errors import InputError
@@ -57,6 +58,7 @@ def largest_params(setup: Setup, *, offload: bool) -> float | None:
 
 STALLED = 0.5  # scaling has stopped when added GPUs do less than this share of the work of those before them
 BETTER = 1.05  # how much more efficient a count can be than the rungs around it
+MOST_TRIES = 4  # of an extrapolation, before the whole ladder is climbed
 FULL_TOKENS_PER_GPU = 2**14  # a step; with this many, a GPU is still kept busy
 
 
@@ -128,14 +130,10 @@ class Scaling:
 
     def fewest(self, deadline_days: float) -> TrainingRun:
         """Returns the smallest run that ends in time, failures included, or else the fastest."""
-
-        def in_time(gpus: int) -> bool:
-            return bool((run := self.on(gpus)) and run.days_with_failures <= deadline_days)
-
-        one = Setup(self.request, 1)
-        best_mfu = self.request.mfu or self.request.cluster.gpu.matmul_flops(one.job.operands.dtype) / one.peak_flops
-        at_least = one.flops_per_token * self.tokens / (best_mfu * one.peak_flops * deadline_days * DAY_S)
-        self.climb(at_least if self.request.mfu else 2 * at_least, deadline_days)
+        if not self.request.mfu and (run := self._by_extrapolation(deadline_days)):
+            return run
+        self.climb_to(deadline_days)
+        in_time = partial(self._in_time, deadline_days)
         enough = next((run.setup.gpus for run in self.ladder if in_time(run.setup.gpus)), None)
         if not enough:
             return self.fastest
@@ -143,9 +141,45 @@ class Scaling:
             counts = [*filter(self._counts.offered, range(1, enough)), enough]
             return TrainingRun(Setup(self.request, counts[bisect.bisect(counts, False, key=in_time)]), self.tokens)
         around = [run for run in self.ladder if run.setup.gpus <= enough][-2:]
-        cheapest_hours = min(run.gpu_hours_with_failures for run in around)
-        hopeful = min(cheapest_hours / BETTER / (24 * deadline_days), enough)
+        hopeful = min(enough, *(_fewest_as_efficient(run, deadline_days) for run in around))
         return self.on(self._counts.fewest(in_time, hopeful, enough) or enough) or self.fastest
+
+    def climb_to(self, deadline_days: float) -> None:
+        """Builds the ladder for a deadline, from well below the GPUs that could meet it, unless it is there."""
+        if not self.ladder:
+            at_peak = self._gpus_at_peak(deadline_days)
+            self.climb(at_peak if self.request.mfu else 2 * at_peak, deadline_days)
+
+    def _by_extrapolation(self, deadline_days: float) -> TrainingRun | None:
+        """Where the job scales almost linearly, a few searches find the count. Elsewhere this returns None."""
+        hopeful = self._gpus_at_peak(deadline_days) / GUESSED_MFU
+        for _ in range(MOST_TRIES):
+            late = self.on(next(self._counts.rungs(hopeful), 1))
+            if not late or late.days_with_failures <= deadline_days or math.isinf(late.days_with_failures):
+                return None
+            hopeful, next_octave = _fewest_as_efficient(late, deadline_days), 2 ** late.setup.gpus.bit_length()
+            if hopeful < next_octave:
+                counts = self._counts.between(hopeful, 2 * next_octave)[:MOST_TRIES]
+                run = self.on(next(filter(partial(self._in_time, deadline_days), counts), late.setup.gpus))
+                as_expected = run and run is not late and _fewest_as_efficient(run, deadline_days) * BETTER >= hopeful
+                return run if as_expected else None
+        return None
+
+    def _in_time(self, deadline_days: float, gpus: int) -> bool:
+        return bool((run := self.on(gpus)) and run.days_with_failures <= deadline_days)
+
+    def _gpus_at_peak(self, deadline_days: float) -> float:
+        """The GPUs that would meet the deadline at their peak FLOP/s, or at the claimed MFU."""
+        one, gpu = Setup(self.request, 1), self.request.cluster.gpu
+        flops_per_s = (
+            self.request.mfu * one.peak_flops if self.request.mfu else gpu.matmul_flops(one.job.operands.dtype)
+        )
+        return one.flops_per_token * self.tokens / (flops_per_s * deadline_days * DAY_S)
+
+
+def _fewest_as_efficient(run: TrainingRun, deadline_days: float) -> float:
+    """The GPUs that would meet the deadline if they were a little more efficient than those of `run`."""
+    return run.gpu_hours_with_failures / BETTER / (24 * deadline_days)
 
 
 def _gain(small: TrainingRun, large: TrainingRun) -> float:

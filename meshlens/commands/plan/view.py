@@ -234,7 +234,7 @@ def _left_out(plans: Sequence[Forecast], ranking: Ranking) -> Iterator[str]:
         yield "Each offer has a batch that suits its size. To compare them on one, give --batch."
 
 
-def offer_blocks(plans: Sequence[Forecast]) -> list[Block]:
+def offer_blocks(plans: Sequence[Forecast], *, scaling: bool) -> list[Block]:
     """Returns the offers' figures in columns, and then each one's own answer and layout."""
     columns = [_figures(plan, plans) for plan in plans]
     names = [name for name in columns[0] if any(column[name] for column in columns)]
@@ -243,7 +243,7 @@ def offer_blocks(plans: Sequence[Forecast]) -> list[Block]:
         shown = slice(start, start + MOST_COLUMNS)
         rows = [[name, *(column[name] or "unknown" for column in columns[shown])] for name in names]
         blocks.append(Table(columns=["", *(Column(plan.label, right=True) for plan in plans[shown])], rows=rows))
-    own = ({plan.label: " ".join(summary(plan)), "": plan.layout_text or ""} for plan in plans)
+    own = ({plan.label: " ".join(summary(plan, scaling=scaling)), "": plan.layout_text or ""} for plan in plans)
     return [*blocks, *(Fields(values=values) for values in own)]
 
 
@@ -272,7 +272,7 @@ def _figures(plan: Forecast, plans: Sequence[Forecast]) -> dict[str, str]:
 
 
 MOST_STATS = 4
-WRITTEN_APART = ("comparison", "ranking", "launch", "config")
+WRITTEN_APART = ("comparison", "ranking", "launch", "config", "find_scaling", "scaling_asked")
 LATER_COLUMNS = ("break_even_price", "slices", "epochs")  # come last, so that the first release's keep their places
 
 
@@ -288,6 +288,7 @@ def offer_document(plan: Forecast) -> Json:
     sentences = summary(plan)
     figures = {each.name: getattr(plan, each.name) for each in fields(plan) if each.name not in WRITTEN_APART}
     figures |= {name: figures[name] and figures[name].to_dict() for name in ("cluster", "layout", "report")}
+    figures["scaling"] = plan.scaling
     if figures["report"]:
         figures["report"] |= launch_document(plan.launch)
     words = {"answer": sentences[0], "summary": sentences, "notes": notes(plan)}
@@ -315,7 +316,10 @@ def _row(plan: Forecast) -> Json:
 def view(result: Forecast, full: bool) -> View:
     """Describes the plan, or the offers side by side. A `full` view adds the charts, the settings and each step."""
     plans, several = result.offers, bool(result.comparison)
-    blocks: list[Block] = [Answer(bullet="- " * several), *(offer_blocks(plans) if several else plan_blocks(result))]
+    blocks: list[Block] = [
+        Answer(bullet="- " * several),
+        *(offer_blocks(plans, scaling=full or result.scaling_asked) if several else plan_blocks(result)),
+    ]
     blocks += (block for plan in plans for block in _launch(plan, labelled=several, full=full))
     blocks.append(remarks(shared_notes(plans)))
     figure: list[Chart] = []
