@@ -28,29 +28,34 @@ RUNS = {
 }
 
 
-def measure(flags: str) -> tuple[float, float, float]:
-    """Wall seconds; CPU seconds of the command and its workers; peak bytes of the largest of those processes."""
-    command = [sys.executable, "-m", "experiments.explain", "--no_cache", "--format=json", *flags.split()]
+def _timed(command: list[str]) -> tuple[bytes, float, float, float]:
+    """Its output; wall seconds; CPU seconds, its workers' too; peak bytes of the largest of those processes."""
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         output = process.stdout.read()
         usage = os.wait4(process.pid, 0)[2]
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return output, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak
+
+
+def measure(flags: str) -> tuple[float, float, float]:
+    """Returns the wall seconds, CPU seconds and peak bytes of `explain`."""
+    output, *costs = _timed(
+        [sys.executable, "-m", "meshlens.cli", "explain", "--no_cache", "--format=json", *flags.split()]
+    )
     if json.loads(output)["reports"][0]["source"] != "host":
         sys.exit(f"Not compiled: {flags}")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak
+    return tuple(costs)
 
 
 def against_imports() -> None:
     """Alternates the largest Llama with importing the libraries that any compile needs, and keeps each one's best."""
     imports_s, ours_s = [], []
     for _ in range(REPEATS):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", IMPORTS], check=True, stderr=subprocess.DEVNULL)
-        imports_s.append(time.perf_counter() - start)
-        ours_s.append(measure(RUNS["Llama 3 405B"]["16,384 GPUs, fsdp"])[0])
+        imports_s.append(_timed([sys.executable, "-c", IMPORTS])[2])
+        ours_s.append(measure(RUNS["Llama 3 405B"]["16,384 GPUs, fsdp"])[1])
     best_s, floor_s = min(ours_s), min(imports_s)
-    print(f"405B on 16,384 GPUs: {best_s:.1f} s, or {best_s / floor_s:.2f} times `{IMPORTS}` (target: 1.6)\n")
+    print(f"405B on 16,384 GPUs: {best_s:.1f} s of CPU, or {best_s / floor_s:.2f} times `{IMPORTS}` (target: 1.6)\n")
 
 
 def main() -> None:

@@ -3,10 +3,11 @@
 python -m benchmarks.host_vs_cuda [LAYOUTS [PROGRAMS [FIRST_SEED]]]
 
 A case takes about 15 seconds. Those that do not fit an H100 are passed over.
-The reader was tuned on seeds below 3,000.
+The reader was tuned on seeds below 4,000.
 """
 
 import itertools
+import math
 import statistics
 import sys
 from collections.abc import Iterator
@@ -69,7 +70,7 @@ def _layouts(first_seed: int) -> Iterator[Case]:
 def _programs(first_seed: int) -> Iterator[Case]:
     for recipe in map(random_recipe, itertools.count(first_seed)):
         step, args = program(recipe)
-        if (host := analyze(step, *args)).fits:
+        if (host := analyze(step, *args, compiler="host")).fits:
             name = ",".join(f"{key}={value}" for key, value in vars(recipe).items())
             yield name, host, analyze(step, *args, compiler="cuda")
 
@@ -88,12 +89,13 @@ def _summary(name: str, found: list[Gaps]) -> str:
     for key in Gaps._fields:
         own = [getattr(each, key) for each in found]
         within = sum(key not in each.misses() for each in found)
-        cells.append(f"{within}; {statistics.median(map(abs, own)):.1%}; {max(own, key=abs):+z.0%}")
+        four_in_five = sorted(map(abs, own))[math.ceil(0.8 * len(own)) - 1]
+        cells.append(f"{within}; {statistics.median(map(abs, own)):.1%}; {four_in_five:.1%}; {max(own, key=abs):+z.0%}")
     return f"| {' | '.join(cells)} | {sum({'step_time', 'memory'}.isdisjoint(each.misses()) for each in found)} |"
 
 
-def main(layouts: int = 40, programs: int = 10, first_seed: int = 3000) -> None:
-    """Prints each case's gaps, with a star on a miss. Then, for each gap: cases within, the median, and the worst."""
+def main(layouts: int = 40, programs: int = 10, first_seed: int = 4000) -> None:
+    """Prints each case's gaps, with a star on a miss. Then each gap's cases within, the median, four in five, worst."""
     print("   FLOPs     sent     time   memory   on the cuda route")
     found = {"layouts": _compared(_layouts(first_seed), layouts)}
     found["programs"] = _compared(_programs(first_seed), programs)

@@ -1,4 +1,8 @@
-"""The checks that turn a priced report into findings: what is wasteful, where, at what cost, and what to change."""
+"""The checks that turn a priced report into findings: what is wasteful, where, at what cost, and what to change.
+
+When a module is read, `sharding.findings` marks on its ledger the waste that its structure shows. `with_findings`
+prices those marks on a cluster, and adds the findings that depend on the cluster.
+"""
 
 import itertools
 import math
@@ -15,156 +19,13 @@ from ..report import Finding, Report
 from ..units import show_bytes, show_flops, show_seconds
 from .saving import WORTH_TELLING, finding, named, saving_s
 
-# Findings about traffic that depend on the cluster.
-
-
 HEAVY = 0.05  # of the step, for a remedy that reshapes the program
 MANY_RUNS = 16  # fewer than this from one line leave little to merge
 
 Mesh = dict[str, int]
-
-
-def crossing_nodes(report: Report) -> Iterator[Finding]:
-    """Finds heavy traffic that would span fewer nodes if one axis had another place in the mesh."""
-    mesh, collectives, least_s = report.ledger.mesh, report.ledger.collectives, HEAVY * report.step_time_s
-    experts = report.layout and report.layout.ep > 1  # their groups follow the order, so they would not be the same
-    if experts or report.gpus <= report.cluster.domain or sum(report.price.exposed_s) <= least_s:
-        return
-    if not (others := _other_orders(mesh)):
-        return
-    pooled = _pooled(collectives)
-    best = min(others, key=lambda other: sum(_times_s(report, pooled, other)))
-    if sum(_times_s(report, pooled, best)) >= sum(_times_s(report, pooled, mesh)):
-        return
-    gains_s = np.subtract(_times_s(report, collectives, mesh), _times_s(report, collectives, best))
-    moved = _rearranged(collectives, mesh, best)
-    heaviest, network = int(np.argmax(gains_s)), _network(report, best)
-    before, after = (
-        report.price.network.spans(collectives[heaviest].groups)[1],
-        network.spans(moved[heaviest].groups)[1],
-    )
-    if after < before and (cost_s := saving_s(report, mesh=best, collectives=moved)) >= least_s:
-        axes, order = collectives[heaviest].axes, [axis for axis, size in best.items() if size > 1]
-        sent = sum(each.sent_bytes * each.count for each in collectives if each.axes == axes)
-        problem = (
-            f"Heavy traffic on {named(axes)} ({show_bytes(sent)} a step) crosses nodes: its groups span {before:.0f}, "
-            f"and in another order of the mesh they would {'stay in one' if after == 1 else f'span {after:.0f}'}."
-        )
-        remedy = f"Set order={'+'.join(order)}." if report.layout else f"Order the mesh's axes ({', '.join(order)})."
-        where = "" if report.layout else collectives[heaviest].where  # the built-in step is not the user's to change
-        yield finding(report, "axis-order", problem, remedy, where=where, axes=axes, cost_s=cost_s)
-
-
-def _other_orders(mesh: Mesh) -> list[Mesh]:
-    axes, orders = [axis for axis, size in mesh.items() if size > 1], {}
-    for axis, place in itertools.product(axes, range(len(axes))):
-        rest = [other for other in axes if other != axis]
-        order = (*rest[:place], axis, *rest[place:])
-        orders[order] = {axis: mesh[axis] for axis in (*(name for name in mesh if name not in axes), *order)}
-    return [other for order, other in orders.items() if order != tuple(axes)]
-
-
-def _network(report: Report, mesh: Mesh) -> Network:
-    return Network(report.cluster, mesh, ideal=report.price.ideal, speed=report.price.stack.network)
-
-
-def _pooled(collectives: tuple[Collective, ...]) -> tuple[Collective, ...]:
-    """Time is linear in bytes and runs, so those of one kind and group take as long as one entry of their mean size."""
-    pools: dict[tuple, list[Collective]] = defaultdict(list)
-    for each in collectives:
-        pools[each.kind, each.groups, each.copies].append(each)
-    sums = ((pool[0], sum(c.count for c in pool), sum(c.bytes * c.count for c in pool)) for pool in pools.values())
-    return tuple(replace(first, count=runs, bytes=total / runs) for first, runs, total in sums if runs)
-
-
-def _times_s(report: Report, collectives: tuple[Collective, ...], mesh: Mesh) -> list[float]:
-    network = _network(report, mesh)
-    return [network.time_s(each) * each.count for each in _rearranged(collectives, report.ledger.mesh, mesh)]
-
-
-def _rearranged(collectives: tuple[Collective, ...], old: Mesh, new: Mesh) -> tuple[Collective, ...]:
-    groups = {each: regrouped(each, old, new) for each in {collective.groups for collective in collectives}}
-    return tuple(replace(each, groups=groups[each.groups]) for each in collectives)
-
-
-def regrouped(groups: Groups, old: Mesh, new: Mesh) -> Groups:
-    """Returns the groups at the same positions of the mesh, with its axes in the order of `new` in place of `old`."""
-    if isinstance(groups, Listed):
-        ids = np.arange(np.prod(list(new.values()))).reshape(tuple(new.values()))
-        renamed = ids.transpose([list(new).index(axis) for axis in old]).ravel()
-        return Listed(tuple(tuple(renamed[list(group)].tolist()) for group in groups.ids))
-    before, after, dims = strides(old), strides(new), []
-    for (size, stride), axis in itertools.product(groups.dims, old):
-        low, high = max(stride, before[axis]), min(stride * size, before[axis] * old[axis])
-        if high > low:
-            dims.append((high // low, after[axis] * (low // before[axis])))
-    moved = Strided(tuple(dims))
-    return moved if moved.size == groups.size else groups  # groups that cut across axes have no other order
-
-
-def latency_bound(report: Report) -> Iterator[Finding]:
-    """Finds the lines that run many collectives which wait longer than they send."""
-    ledger, network = report.ledger, report.price.network
-    sites: dict[tuple, list[Collective]] = defaultdict(list)
-    for each in ledger.collectives:
-        rates = network.rates(each)
-        # The GPU compiler merges independent collectives of one block; only a scheduled module shows that.
-        merged_later = each.overlap == "async" and not ledger.scheduled and (each.count <= 1 or report.job)
-        if rates.latency_s > each.bytes * rates.slowest and not (each.suspect or merged_later):
-            sites[each.axes, each.kind, each.where or each.name].append(each)
-    often = [each for site in sites.values() if sum(one.count for one in site) >= MANY_RUNS for each in site]
-    for axes in dict.fromkeys(each.axes for each in often):
-        small = [each for each in often if each.axes == axes]
-        # As one run of the same bytes each: the same transfer, and one wait.
-        merged = {id(each): replace(each, bytes=each.bytes * each.count, count=1) for each in small if each.count > 1}
-        merged |= {id(each): replace(each, count=1 / MANY_RUNS) for each in small if each.count <= 1}
-        cost_s = saving_s(report, collectives=tuple(merged.get(id(each), each) for each in ledger.collectives))
-        if cost_s >= HEAVY * report.step_time_s:
-            yield _latency_finding(report, small, cost_s)
-
-
-def _latency_finding(report: Report, small: list[Collective], cost_s: float) -> Finding:
-    most = max(small, key=lambda each: each.count)
-    rates = report.price.network.rates(most)
-    problem = (
-        f"{sum(each.count for each in small):,.0f} collectives a step over {named(most.axes)} are latency-bound: each "
-        f"{most.kind} of {show_bytes(most.bytes)} waits {show_seconds(rates.latency_s)} to move its data in "
-        f"{show_seconds(most.bytes * rates.slowest)}."
-    )
-    remedy = "Send fewer and larger messages: a larger microbatch, arrays stacked into one, or a smaller axis."
-    return finding(report, "latency-bound", problem, remedy, where=most.where, axes=most.axes, cost_s=cost_s)
-
-
-def wide_traffic(report: Report) -> Iterator[Finding]:
-    """Finds f32 traffic in a program whose matmuls are narrower. The built-in step's dtypes are left alone."""
-    ledger, network = report.ledger, report.price.network
-    flops: dict[bool, float] = defaultdict(float)
-    for kernel in ledger.kernels:
-        flops[kernel.dtype.startswith(("bf16", "f16", "f8"))] += kernel.flops * kernel.count * (kernel.kind != "other")
-    if report.job or flops[True] <= flops[False]:
-        return
-    for axes in dict.fromkeys(each.axes for each in ledger.collectives):
-        wide = [each for each in ledger.collectives if each.axes == axes and each.dtype == "f32"]
-        spare_s = sum(each.bytes * each.count * network.rates(each).slowest for each in wide) / 2
-        if wide and spare_s >= WORTH_TELLING * report.step_time_s:
-            halved = {id(each): replace(each, bytes=each.bytes / 2) for each in wide}
-            cost_s = saving_s(report, collectives=tuple(halved.get(id(each), each) for each in ledger.collectives))
-            most = max(wide, key=lambda each: each.bytes * each.count)
-            problem = (
-                f"f32 traffic in a bf16 program: {show_bytes(sum(each.bytes * each.count for each in wide))} a step "
-                f"goes over {named(axes)} as f32, and the largest part is this {most.kind}."
-            )
-            remedy = "Cast to bf16 before it, or drop preferred_element_type, unless the sum needs the precision."
-            yield finding(report, "f32-traffic", problem, remedy, where=most.where, axes=axes, cost_s=cost_s)
-
-
-# Findings from the marks on a ledger.
-
-
 LARGE_SHARE = 0.01  # of a GPU's memory
 MAX_OF_A_KIND = 5
 MINOR_SHARE = 0.1  # of the costliest place's waste, below which another of its kind is left out
-
 _CUDNN = 'jax.nn.dot_product_attention(..., implementation="cudnn") or another fused kernel'
 _OTHER_ATTENTION = "a fused kernel, such as Pallas's splash attention on TPUs or Transformer Engine's on AMD's GPUs"
 _TEXTS = {
@@ -207,6 +68,161 @@ _TEXTS = {
 }
 # These are edits to a model's code. In the built-in step the job and the layout choose such things on purpose.
 _FOR_USERS_CODE = ("resharded-activations", "stored-scores", "dense-ragged-dot")
+__all__ = ["with_findings"]
+
+
+# Findings about traffic that depend on the cluster.
+
+
+def crossing_nodes(report: Report) -> Iterator[Finding]:
+    """Finds heavy traffic that would span fewer nodes if one axis had another place in the mesh."""
+    mesh, collectives, least_s = report.ledger.mesh, report.ledger.collectives, HEAVY * report.step_time_s
+    experts = report.layout and report.layout.ep > 1  # their groups follow the order, so they would not be the same
+    if experts or report.gpus <= report.cluster.domain or sum(report.price.exposed_s) <= least_s:
+        return
+    if not (others := _other_orders(mesh)):
+        return
+    pooled = _pooled(collectives)
+    best = min(others, key=lambda other: sum(_times_s(report, pooled, other)))
+    if sum(_times_s(report, pooled, best)) >= sum(_times_s(report, pooled, mesh)):
+        return
+    gains_s = np.subtract(_times_s(report, collectives, mesh), _times_s(report, collectives, best))
+    moved = _rearranged(collectives, mesh, best)
+    heaviest, network = int(np.argmax(gains_s)), _network(report, best)
+    before, after = (
+        report.price.network.spans(collectives[heaviest].groups)[1],
+        network.spans(moved[heaviest].groups)[1],
+    )
+    if after < before and (cost_s := saving_s(report, mesh=best, collectives=moved)) >= least_s:
+        axes, order = collectives[heaviest].axes, [axis for axis, size in best.items() if size > 1]
+        sent = sum(collective.sent_bytes * collective.count for collective in collectives if collective.axes == axes)
+        problem = (
+            f"Heavy traffic on {named(axes)} ({show_bytes(sent)} a step) crosses nodes: its groups span {before:.0f}, "
+            f"and in another order of the mesh they would {'stay in one' if after == 1 else f'span {after:.0f}'}."
+        )
+        remedy = f"Set order={'+'.join(order)}." if report.layout else f"Order the mesh's axes ({', '.join(order)})."
+        where = "" if report.layout else collectives[heaviest].where  # the built-in step is not the user's to change
+        yield finding(report, "axis-order", problem, remedy, where=where, axes=axes, cost_s=cost_s)
+
+
+def _other_orders(mesh: Mesh) -> list[Mesh]:
+    axes, orders = [axis for axis, size in mesh.items() if size > 1], {}
+    for axis, place in itertools.product(axes, range(len(axes))):
+        rest = [other for other in axes if other != axis]
+        order = (*rest[:place], axis, *rest[place:])
+        orders[order] = {axis: mesh[axis] for axis in (*(name for name in mesh if name not in axes), *order)}
+    return [other for order, other in orders.items() if order != tuple(axes)]
+
+
+def _network(report: Report, mesh: Mesh) -> Network:
+    return Network(report.cluster, mesh, ideal=report.price.ideal, speed=report.price.stack.network)
+
+
+def _pooled(collectives: tuple[Collective, ...]) -> tuple[Collective, ...]:
+    """Time is linear in bytes and runs, so those of one kind and group take as long as one entry of their mean size."""
+    pools: dict[tuple, list[Collective]] = defaultdict(list)
+    for collective in collectives:
+        pools[collective.kind, collective.groups, collective.copies].append(collective)
+    sums = ((pool[0], sum(c.count for c in pool), sum(c.bytes * c.count for c in pool)) for pool in pools.values())
+    return tuple(replace(first, count=runs, bytes=total / runs) for first, runs, total in sums if runs)
+
+
+def _times_s(report: Report, collectives: tuple[Collective, ...], mesh: Mesh) -> list[float]:
+    network = _network(report, mesh)
+    return [
+        network.time_s(collective) * collective.count
+        for collective in _rearranged(collectives, report.ledger.mesh, mesh)
+    ]
+
+
+def _rearranged(collectives: tuple[Collective, ...], old: Mesh, new: Mesh) -> tuple[Collective, ...]:
+    groups = {distinct: regrouped(distinct, old, new) for distinct in {collective.groups for collective in collectives}}
+    return tuple(replace(collective, groups=groups[collective.groups]) for collective in collectives)
+
+
+def regrouped(groups: Groups, old: Mesh, new: Mesh) -> Groups:
+    """Returns the groups at the same positions of the mesh, with its axes in the order of `new` in place of `old`."""
+    if isinstance(groups, Listed):
+        ids = np.arange(np.prod(list(new.values()))).reshape(tuple(new.values()))
+        renamed = ids.transpose([list(new).index(axis) for axis in old]).ravel()
+        return Listed(tuple(tuple(renamed[list(group)].tolist()) for group in groups.ids))
+    before, after, dims = strides(old), strides(new), []
+    for (size, stride), axis in itertools.product(groups.dims, old):
+        low, high = max(stride, before[axis]), min(stride * size, before[axis] * old[axis])
+        if high > low:
+            dims.append((high // low, after[axis] * (low // before[axis])))
+    moved = Strided(tuple(dims))
+    return moved if moved.size == groups.size else groups  # groups that cut across axes have no other order
+
+
+def latency_bound(report: Report) -> Iterator[Finding]:
+    """Finds the lines that run many collectives which wait longer than they send."""
+    ledger, network = report.ledger, report.price.network
+    sites: dict[tuple, list[Collective]] = defaultdict(list)
+    for collective in ledger.collectives:
+        rates = network.rates(collective)
+        # The GPU compiler merges independent collectives of one block; only a scheduled module shows that.
+        merged_later = collective.overlap == "async" and not ledger.scheduled and (collective.count <= 1 or report.job)
+        if rates.latency_s > collective.bytes * rates.slowest and not (collective.suspect or merged_later):
+            sites[collective.axes, collective.kind, collective.where or collective.name].append(collective)
+    often = [
+        collective for site in sites.values() if sum(one.count for one in site) >= MANY_RUNS for collective in site
+    ]
+    for axes in dict.fromkeys(collective.axes for collective in often):
+        small = [collective for collective in often if collective.axes == axes]
+        # As one run of the same bytes each: the same transfer, and one wait.
+        merged = {
+            id(collective): replace(collective, bytes=collective.bytes * collective.count, count=1)
+            for collective in small
+            if collective.count > 1
+        }
+        merged |= {
+            id(collective): replace(collective, count=1 / MANY_RUNS) for collective in small if collective.count <= 1
+        }
+        cost_s = saving_s(
+            report, collectives=tuple(merged.get(id(collective), collective) for collective in ledger.collectives)
+        )
+        if cost_s >= HEAVY * report.step_time_s:
+            yield _latency_finding(report, small, cost_s)
+
+
+def _latency_finding(report: Report, small: list[Collective], cost_s: float) -> Finding:
+    most = max(small, key=lambda entry: entry.count)
+    rates = report.price.network.rates(most)
+    runs = sum(collective.count for collective in small)
+    problem = (
+        f"{runs:,.0f} collectives a step over {named(most.axes)} are latency-bound: each "
+        f"{most.kind} of {show_bytes(most.bytes)} waits {show_seconds(rates.latency_s)} to move its data in "
+        f"{show_seconds(most.bytes * rates.slowest)}."
+    )
+    remedy = "Send fewer and larger messages: a larger microbatch, arrays stacked into one, or a smaller axis."
+    return finding(report, "latency-bound", problem, remedy, where=most.where, axes=most.axes, cost_s=cost_s)
+
+
+def wide_traffic(report: Report) -> Iterator[Finding]:
+    """Finds f32 traffic in a program whose matmuls are narrower. The built-in step's dtypes are left alone."""
+    ledger, network = report.ledger, report.price.network
+    products = [kernel for kernel in ledger.kernels if kernel.kind != "other"]
+    narrow = [kernel for kernel in products if kernel.dtype.startswith(("bf16", "f16", "f8"))]
+    narrow_flops, flops = (sum(kernel.flops * kernel.count for kernel in kernels) for kernels in (narrow, products))
+    if report.job or narrow_flops <= flops / 2:
+        return
+    for axes in dict.fromkeys(collective.axes for collective in ledger.collectives):
+        wide = [entry for entry in ledger.collectives if entry.axes == axes and entry.dtype == "f32"]
+        spare_s = sum(entry.bytes * entry.count * network.rates(entry).slowest for entry in wide) / 2
+        if wide and spare_s >= WORTH_TELLING * report.step_time_s:
+            halved = {id(entry): replace(entry, bytes=entry.bytes / 2) for entry in wide}
+            cost_s = saving_s(report, collectives=tuple(halved.get(id(entry), entry) for entry in ledger.collectives))
+            most = max(wide, key=lambda entry: entry.bytes * entry.count)
+            problem = (
+                f"f32 traffic in a bf16 program: {show_bytes(sum(entry.bytes * entry.count for entry in wide))} a step "
+                f"goes over {named(axes)} as f32, and the largest part is this {most.kind}."
+            )
+            remedy = "Cast to bf16 before it, or drop preferred_element_type, unless the sum needs the precision."
+            yield finding(report, "f32-traffic", problem, remedy, where=most.where, axes=axes, cost_s=cost_s)
+
+
+# Findings from the marks on a ledger.
 
 
 def marked_waste(report: Report) -> Iterator[Finding]:
@@ -230,17 +246,19 @@ def marked_waste(report: Report) -> Iterator[Finding]:
 
 def _priced(report: Report, entries: list[Work]) -> Finding:
     suspect, chosen = _suspect(entries[0]), set(map(id, entries))
-    traffic = [each for each in entries if isinstance(each, Collective)]
-    kernels = [each for each in entries if isinstance(each, Kernel)]
+    traffic = [entry for entry in entries if isinstance(entry, Collective)]
+    kernels = [entry for entry in entries if isinstance(entry, Kernel)]
     facts = {
         "detail": suspect.detail,
         "chip": report.cluster.words.chip,
         "attention": _CUDNN if report.cluster.gpu.compute_capability else _OTHER_ATTENTION,
         "axes": named(suspect.axes),
-        "bytes": show_bytes(sum(each.bytes * each.count for each in traffic)),
-        "left": show_bytes(sum(each.bytes * each.count * (1 - _suspect(each).wasted) for each in traffic)),
-        "flops": show_flops(sum(each.flops * each.count for each in kernels)),
-        "moved": show_bytes(sum(each.bytes * each.count for each in kernels)),
+        "bytes": show_bytes(sum(collective.bytes * collective.count for collective in traffic)),
+        "left": show_bytes(
+            sum(collective.bytes * collective.count * (1 - _suspect(collective).wasted) for collective in traffic)
+        ),
+        "flops": show_flops(sum(kernel.flops * kernel.count for kernel in kernels)),
+        "moved": show_bytes(sum(kernel.bytes * kernel.count for kernel in kernels)),
         "freed": f", which also frees {show_bytes(suspect.freed_bytes)}" if suspect.freed_bytes else "",
     }
     problem, remedy = (text.format(**facts) for text in _TEXTS[suspect.kind])
@@ -248,12 +266,12 @@ def _priced(report: Report, entries: list[Work]) -> Finding:
     mended = [new for work in everything for new in (_remedied(work) if id(work) in chosen else [work])]
     cost_s = saving_s(
         report,
-        kernels=tuple(each for each in mended if isinstance(each, Kernel)),
-        collectives=tuple(each for each in mended if isinstance(each, Collective)),
+        kernels=tuple(entry for entry in mended if isinstance(entry, Kernel)),
+        collectives=tuple(entry for entry in mended if isinstance(entry, Collective)),
     )
     # Unless the mark names a line, it is that of the first traffic, or of the first kernel to be replaced.
-    blamed = (*traffic, *(each for each in kernels if _suspect(each).instead), *kernels)
-    where = suspect.where or next((each.where for each in blamed if each.where), "")
+    blamed = (*traffic, *(kernel for kernel in kernels if _suspect(kernel).instead), *kernels)
+    where = suspect.where or next((entry.where for entry in blamed if entry.where), "")
     return finding(report, suspect.kind, problem, remedy, where=where, axes=suspect.axes, cost_s=cost_s)
 
 
@@ -262,7 +280,7 @@ def _remedied(work: Work) -> list[Work]:
     suspect = _suspect(work)
     place: dict[str, Any] = {key: getattr(work, key) for key in ("count", "phase", "part", "region")}
     left = replace(work, count=work.count * (1 - suspect.wasted))
-    return [left, *(replace(each, **place) for each in suspect.instead)]
+    return [left, *(replace(work, **place) for work in suspect.instead)]
 
 
 def _suspect(work: Work) -> Suspect:
@@ -276,9 +294,11 @@ def replicated_weights(report: Report) -> Iterator[Finding]:
         yield from _replicated_state(report)
         return
     chip = report.cluster.words.chip
-    for axes in dict.fromkeys(each.axes for each in report.ledger.replicated):
-        arrays = sorted((each for each in report.ledger.replicated if each.axes == axes), key=lambda each: -each.bytes)
-        held = sum(each.bytes for each in arrays)
+    for axes in dict.fromkeys(argument.axes for argument in report.ledger.replicated):
+        arrays = sorted(
+            (argument for argument in report.ledger.replicated if argument.axes == axes), key=lambda array: -array.bytes
+        )
+        held = sum(array.bytes for array in arrays)
         freed = held * (1 - 1 / math.prod(report.ledger.mesh[axis] for axis in axes))
         if freed >= LARGE_SHARE * report.cluster.gpu.memory_bytes:
             names = arrays[0].name + (f" and {len(arrays) - 1} more" if len(arrays) > 1 else "")
@@ -303,14 +323,6 @@ def _replicated_state(report: Report) -> Iterator[Finding]:
         )
         yield Finding("replicated-weights", message, axes=("dp",))
 
-
-# What is wasteful in a program, where, at what cost, and what to change. Nothing here imports JAX.
-#
-# When a module is read, `sharding.findings` records on its ledger the waste that its structure shows. `with_findings`
-# prices that on a cluster, and adds what depends on the cluster.
-
-
-__all__ = ["with_findings"]
 
 CHECKS = (marked_waste, replicated_weights, crossing_nodes, latency_bound, wide_traffic)
 

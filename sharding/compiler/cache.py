@@ -103,7 +103,7 @@ def _encode(value: Any) -> Any:
         return {type(value).__name__: {field.name: _encode(getattr(value, field.name)) for field in fields(value)}}
     if isinstance(value, dict):
         return {"dict": _encode(tuple(value.items()))}
-    return [_encode(each) for each in value] if isinstance(value, tuple) else value
+    return [_encode(item) for item in value] if isinstance(value, tuple) else value
 
 
 def _decode(value: Any) -> Any:
@@ -112,5 +112,5 @@ def _decode(value: Any) -> Any:
         if name == "dict":
             return dict(_decode(content))
         build: Any = _CLASSES[name]
-        return build(**{field: _decode(each) for field, each in content.items()})
+        return build(**{field: _decode(item) for field, item in content.items()})
     return tuple(map(_decode, value)) if isinstance(value, list) else value

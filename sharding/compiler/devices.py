@@ -22,19 +22,13 @@ class Memory(str):
     kind = property(str)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False)
 class Device:
-    """Has what JAX and training scripts read from a `jax.Device`. One process holds every device."""
+    """Has what `pmap` and lowering read from a `jax.Device`."""
 
     id: int
-    platform: str = "gpu"
-    device_kind: str = "NVIDIA H100"
-    compute_capability: str = "9.0"
-    core_count: int = 132
-    memory_bytes: int = 0
 
-    process_index = host_id = task_id = slice_index = core_on_chip = 0
-    num_cores = 1
+    platform, device_kind, process_index = "gpu", "NVIDIA H100", 0
 
     __class__ = property(lambda self: jax.Device)  # type: ignore[assignment]  # so that `isinstance` takes it for one
 
@@ -43,11 +37,6 @@ class Device:
         """The backend that JAX asks for what lowering needs."""
         return backend.get_backend("cpu")
 
-    @property
-    def local_hardware_id(self) -> int:
-        """The device's number within its process."""
-        return self.id
-
     def default_memory(self) -> Memory:
         """Returns the device's own memory."""
         return Memory("device")
@@ -55,13 +44,6 @@ class Device:
     def addressable_memories(self) -> list[Memory]:
         """Returns the memories that an array can be put in."""
         return [Memory("device"), Memory("pinned_host"), Memory("unpinned_host")]
-
-    def memory_stats(self) -> dict[str, int]:
-        """Returns the statistics of a device that holds nothing."""
-        return {"bytes_in_use": 0, "peak_bytes_in_use": 0, "bytes_limit": self.memory_bytes}
-
-    def __repr__(self) -> str:
-        return f"{'Tpu' if self.platform == 'tpu' else 'Cuda'}Device(id={self.id})"
 
 
 def start_quietly() -> None:

@@ -32,7 +32,7 @@ def dump(program: Program, *, stop: bool) -> str:
     with tempfile.TemporaryDirectory() as folder:
         flags = program.options | {"xla_dump_to": folder, "xla_dump_hlo_pass_re": last_pass}
         flags["xla_dump_hlo_pipeline_re"] = pipeline
-        flags["xla_disable_hlo_passes"] = "strip-memory-placement-annotations"
+        flags["xla_disable_hlo_passes"] = "strip-memory-placement-annotations,verifier,hlo-verifier"
         try:
             xla.compile_on_host(program, flags, stop=stop)
         except jax.errors.JaxRuntimeError as error:

@@ -150,7 +150,7 @@ def on_mesh(jitted: Any, mesh: AbstractMesh) -> Any:
         return jitted
     given = {key: getattr(info, key) for key in ("in_shardings_leaves", "out_shardings_leaves")}
     named = {
-        key: tuple(NamedSharding(mesh, each) if isinstance(each, PartitionSpec) else each for each in leaves)
+        key: tuple(NamedSharding(mesh, leaf) if isinstance(leaf, PartitionSpec) else leaf for leaf in leaves)
         for key, leaves in given.items()
     }
     return jitted if named == given else private.make_jit(jitted._fun, info._replace(**named))
@@ -160,8 +160,8 @@ def _trace(fn: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]
     if isinstance(fn, jax.stages.Wrapped):
         return (fn if mesh is None else on_mesh(fn, mesh)).trace(*args, **keywords)
     if nnx := sys.modules.get("flax.nnx"):  # to `jax.jit`, what a step changes in its model is dead code
-        objects = jax.tree.leaves(args, is_leaf=lambda each: isinstance(each, nnx.Pytree))
-        if any(isinstance(each, nnx.Pytree) for each in objects):
+        objects = jax.tree.leaves(args, is_leaf=lambda leaf: isinstance(leaf, nnx.Pytree))
+        if any(isinstance(leaf, nnx.Pytree) for leaf in objects):
             return nnx.jit(fn).trace(*args)
     return _trace_around(fn, args)
 
@@ -186,7 +186,7 @@ def _trace_around(fn: Callable[..., Any], given: Sequence[Any]) -> Any:
 def _is_traced(leaf: Any, fn: Callable[..., Any], args: Sequence[Any]) -> bool:
     """As `jax.jit` does, we trace Python numbers. Equinox and the wrappers that follow it hold them fixed."""
     equinox = sys.modules.get("equinox")
-    filters = equinox and any(isinstance(each, equinox.Module) for each in (fn, *args))
+    filters = equinox and any(isinstance(given, equinox.Module) for given in (fn, *args))
     return isinstance(leaf, _ARRAYS if filters else _ARRAYS + _NUMBERS)
 
 

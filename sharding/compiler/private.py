@@ -32,15 +32,16 @@ PLACES = {
     "cudnn_version": "cudnn.fused_attention_stablehlo:check_cudnn_version",
     "cudnn_checks": "cudnn.fused_attention_stablehlo:check_layout",
     # A script's devices
-    "devices": "xla_bridge:devices",
-    "local_devices": "xla_bridge:local_devices",
-    "device_count": "xla_bridge:device_count",
-    "local_device_count": "xla_bridge:local_device_count",
     "default_device": "interpreters.pxla:get_default_device",
     "backend": "xla_bridge:_get_backend_uncached",
     "device_mesh": "mesh_utils:create_device_mesh",
     "on_one_device": "sharding_impls:make_single_device_sharding",
+    "distributed_state": "distributed:global_state",
     # A script's calls
+    "lowerings": "pjit:_pjit_lower",
+    "modules": "interpreters.pxla:_cached_lowering_to_hlo",
+    "pmap_to_global": "pmap:host_local_array_to_global_array",
+    "pmap_to_local": "pmap:global_array_to_host_local_array",
     "call_jit": "pjit:_pjit_call_impl_python",
     "lower_jit": "pjit:_resolve_and_lower",
     "argument_type": "pjit:convert_to_metaty",
@@ -50,6 +51,7 @@ PLACES = {
     "placed_type": "core:update_aval_with_sharding",
     "full": "lax.lax:full",
     # A script's arrays
+    "replica_ids": "sharding_impls:device_replica_id_map",
     "array_types": "core:pytype_aval_mappings",
     "gradient_adders": "ad_util:raw_jaxval_adders",
     "register_array": "dtypes:register_canonicalize_value_handler",
@@ -69,7 +71,7 @@ def __getattr__(name: str) -> Any:
     except (ImportError, AttributeError):
         raise InputError(
             f"meshlens needs {PLACES[name]}, which JAX {jax.__version__} has moved. Upgrade meshlens, or run: "
-            "pip install 'jax>=0.10.2,<=0.12.1'"
+            "pip install 'jax>=0.10.2,<=0.12.2'"
         ) from None
 
 

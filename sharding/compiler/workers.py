@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import gc
 import importlib
+import itertools
 import os
 import pickle
 import queue
@@ -174,15 +175,18 @@ def _environment(scratch: Path) -> dict[str, str]:
 
 def serve() -> None:
     """Answers the parent's calls until it closes the pipe. This is a worker's main loop."""
-    gc.set_threshold(100_000)  # tracing makes many objects and little garbage
+    gc.disable()  # tracing makes many objects and little garbage, so it is collected only between calls
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not reach the pipe
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(os.fdopen(os.dup(0), "rb"), requests), daemon=True).start()
     for module in sys.argv[2:]:
         importlib.import_module(module)
-    while True:
+    gc.freeze()
+    for calls in itertools.count():
         request = requests.get()
+        if calls:
+            gc.collect()
         os.ftruncate(2, 0)
         replies.write(_answer(request))
         replies.flush()

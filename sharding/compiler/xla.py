@@ -1,16 +1,21 @@
 """The compiles, which use JAX's semi-private API. The tests hold it to an ordinary compile on 8 host devices."""
 
+import math
+from functools import cache
 from typing import Any
 
+import jax
 import numpy as np
 from jax._src.interpreters import mlir
 from jax.extend import backend
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jaxlib import xla_client
 
-from .gpu_rewrites import rewrite_as_for_gpus
 from .program import Program, XlaMemory
+from .propagation import operations
 
+_split_along_batch = cache(jax.ffi.register_ffi_target_as_batch_partitionable)
 _EFFORT_LEVELS = {"O0": 9, "O1": 19, "O2": 29, "O3": 39}  # XLA's `ExecutionOptions.EffortLevel`
 # XLA parses this call's missing configuration soon after it partitions, and gives up before the slow code generation.
 # The operand must be a matrix: a scalar crashes the process.
@@ -30,7 +35,7 @@ def compile_on_host(program: Program, flags: dict[str, Any], *, stop: bool) -> N
     devices = xla_client.DeviceList(tuple(client.devices()[:1] * program.devices))  # a shorter list aborts
     with mlir.make_ir_context():
         module = ir.Module.parse(program.stablehlo)
-        rewrite_as_for_gpus(module, program.stablehlo)
+        _rewrite_as_for_gpus(module, program.stablehlo)
         if stop:
             _append_stop(module)
         client.compile_and_load(module, executable_devices=devices, compile_options=options)
@@ -88,3 +93,49 @@ def _append_stop(module: Any) -> None:
     main.attributes["function_type"] = ir.TypeAttr.get(extended)
     if "res_attrs" in main.attributes:
         main.attributes["res_attrs"] = ir.ArrayAttr.get([*main.attributes["res_attrs"], ir.DictAttr.get({})])
+
+
+def _rewrite_as_for_gpus(module: Any, bytecode: bytes) -> None:
+    """Does to `module` what XLA's GPU compiler does before it partitions and its CPU compiler does not.
+
+    Its `bytecode` tells quickly whether there is anything to do.
+    """
+    if b"annotate_device_placement" in bytecode:
+        for call in _named(module, "stablehlo.custom_call"):
+            _keep_offloading(call)
+    if b"num_batch_dims" in bytecode:  # the GPU's plugin would say that its solvers can be split along their batch
+        for call in _named(module, "stablehlo.custom_call"):
+            if "num_batch_dims" in str(call):
+                _split_along_batch(call.attributes["call_target_name"].value)
+    if b"top_k" in bytecode:
+        for top_k in _named(module, "chlo.top_k"):
+            _call_top_k(top_k)
+
+
+def _named(module: Any, name: str) -> list[Any]:
+    return operations(module, lambda operation: operation.name == name)
+
+
+def _keep_offloading(call: Any) -> None:
+    """Gives a move to or from host memory the form that it has in the GPU compiler, which can be partitioned."""
+    attributes = call.attributes
+    if attributes["call_target_name"].value == "annotate_device_placement":
+        to_host = "_host" in str(attributes["mhlo.frontend_attributes"])
+        attributes["call_target_name"] = ir.StringAttr.get("MoveToHost" if to_host else "MoveToDevice")
+        attributes["has_side_effect"] = ir.BoolAttr.get(False)
+
+
+def _call_top_k(top_k: Any) -> None:
+    """Replaces the operation, which the partitioner would gather for, with the call on a matrix that it can split."""
+
+    def as_matrix(value: Any) -> Any:
+        *rows, columns = value.type.shape
+        return ir.RankedTensorType.get([math.prod(rows), columns], value.type.element_type)
+
+    (operand,) = top_k.operands
+    with ir.InsertionPoint(top_k), top_k.location:
+        matrix = stablehlo.reshape(as_matrix(operand), operand)
+        call = stablehlo.CustomCallOp([as_matrix(result) for result in top_k.results], [matrix], "TopK")
+        for old, new in zip(top_k.results, call.results, strict=True):
+            old.replace_all_uses_with(stablehlo.reshape(old.type, new))
+    top_k.erase()

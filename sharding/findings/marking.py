@@ -21,11 +21,14 @@ from .shardings import (
     split_axes,
 )
 
-# All-reduces that a loop only adds up. The sum of sums could be reduced once, after it.
-
-
 _SUMS = ("add", "subtract")
 _MIN_BYTES = 1024  # a loss or a counter is not worth moving
+# A flash kernel's products of queries by keys, and its passes over arrays as large as those two together.
+_FORWARD, _BACKWARD = (2, 2), (5, 4)
+W = TypeVar("W", bound=Work)
+
+
+# All-reduces that a loop only adds up. The sum of sums could be reduced once, after it.
 
 
 def reduced_in_loop(flow: Flow) -> dict[Op, Suspect]:
@@ -124,10 +127,6 @@ def _grouped_kernel(dense: Op, copies: list[tuple[Value, int]]) -> Kernel:
 # Attention that writes its scores to memory, where a fused kernel would keep them on the chip.
 
 
-# A flash kernel's products of queries by keys, and its passes over arrays as large as those two together.
-_FORWARD, _BACKWARD = (2, 2), (5, 4)
-
-
 def stored_scores(module: Module, flow: Flow, reading: Reading) -> dict[Op, Suspect]:
     """Marks all work on the scores of each attention. The products that make scores say what would run instead."""
     marks: dict[Op, Suspect] = {}
@@ -176,10 +175,12 @@ def _same_sized(flow: Flow, first: Value) -> set[Value]:
         near = [*flow.bound[value], *flow.bound_from[value]]
         for op in (*flow.users[value], *filter(None, [flow.maker.get(value)])):
             if op.opcode in ALIASES:
-                near += [each for pair in zip(op.inputs, op.outputs, strict=False) if value in pair for each in pair]
+                near += [
+                    operand for pair in zip(op.inputs, op.outputs, strict=False) if value in pair for operand in pair
+                ]
             elif not (op.blocks or is_product(op)):
                 near += op.inputs + op.outputs
-        new = {each for each in near if each.shape.size and each.shape.size % size == 0} - found
+        new = {candidate for candidate in near if candidate.shape.size and candidate.shape.size % size == 0} - found
         found |= new
         waiting += new
     return found
@@ -200,9 +201,6 @@ def _flash_kernel(product: Op, masked: bool) -> Kernel:
         dtype=operands[0].dtype,
         shape=(heads, max(rows, columns), keys, width),
     )
-
-
-W = TypeVar("W", bound=Work)
 
 
 def mark_waste(module: Module, reading: Reading, *, log: str = "", arguments: Sequence[Argument] = ()) -> Ledger:
@@ -238,4 +236,4 @@ def mark_waste(module: Module, reading: Reading, *, log: str = "", arguments: Se
 
 
 def _marked(entries: tuple[W, ...], suspects: dict[str, Suspect]) -> tuple[W, ...]:
-    return tuple(replace(each, suspect=suspects[each.name]) if each.name in suspects else each for each in entries)
+    return tuple(replace(entry, suspect=suspects[entry.name]) if entry.name in suspects else entry for entry in entries)

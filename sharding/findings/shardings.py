@@ -16,13 +16,18 @@ from ..hlo.reading import Reading
 from ..hlo.syntax import ARRAY, Shape, integers, parse_shape
 from .flow import NOWHERE, REARRANGING, Axes, Flow, passed_on
 
-# Arguments that many GPUs hold in full, and matmuls that many GPUs run on the same operands.
-
-
 _MIN_BYTES = 1_000_000
 _TILED = re.compile(r"\{devices=\[([\d,]++)\]<=(\S++) last_tile_dim_replicate\}")
 _ANY_TILES = re.compile(r"\{devices=\[([\d,]++)\]<=([^\s}]++)")
 _NAMED = re.compile(r"\{mesh\[[^\]]*+\], \[([^\]]*+)\]")
+# JAX's primitives for collectives. What the user wrote with one is no choice of the compiler's.
+_WRITTEN = ("psum", "all_gather", "all_to_all", "ragged_all_to_all", "reduce_scatter", "ppermute")
+_MIN_RUNS = 4  # fewer are the embedding's and the head's
+_MAX_STEPS = 200  # ops followed from one gather
+_WARNING = re.compile(rf"Involuntary full rematerialization.*?%[\w.-]+ = ({ARRAY})(?:.*?op_name=\"([^\"]*)\")?")
+
+
+# Arguments that many GPUs hold in full, and matmuls that many GPUs run on the same operands.
 
 
 def split_axes(module: Module, program: Body, topology: Topology, arguments: Sequence[Argument]) -> dict[Value, Axes]:
@@ -154,11 +159,6 @@ def repeated_compute(flow: Flow) -> dict[Op, Suspect]:
 # Activations that lose the batch's sharding under FSDP, so that they travel in every layer in place of the weights.
 
 
-# JAX's primitives for collectives. What the user wrote with one is no choice of the compiler's.
-_WRITTEN = ("psum", "all_gather", "all_to_all", "ragged_all_to_all", "reduce_scatter", "ppermute")
-_MIN_RUNS = 4  # fewer are the embedding's and the head's
-
-
 def resharded_activations(
     module: Module, flow: Flow, reading: Reading, arguments: Sequence[Argument]
 ) -> dict[Op, Suspect]:
@@ -194,12 +194,12 @@ class _Resharding:
         axes = self.flow.in_order(self.axes)
         suspect = Suspect("resharded-activations", _partition_spec(axes), axes=axes, where=where)
         ledger, share = self.reading.ledger, 1 / self.flow.size(self.axes)
-        runs = {each.name: each.count for each in ledger.collectives if each.part == "layers"}
+        runs = {collective.name: collective.count for collective in ledger.collectives if collective.part == "layers"}
         if sum(runs.get(op.instruction.name, 0) for op in self.moves if self._spares_a_gather(op)) < _MIN_RUNS:
             return {}
         marks = {op: replace(suspect, wasted=1 - share) for op in self.carriers if self._is_whole(op.inputs[0])}
         marks |= dict.fromkeys(self.moves, suspect)
-        entries = {each.name: each for each in ledger.kernels}
+        entries = {entry.name: entry for entry in ledger.kernels}
         for kernel in dict.fromkeys(self.flow.kernel.values()):
             entry = entries.get(kernel.instruction.name)
             if entry and (instead := tuple(self._instead(kernel, entry))):
@@ -261,10 +261,6 @@ def _partition_spec(axes: tuple[str, ...]) -> str:
 
 
 # Gathers whose result is mostly thrown away.
-
-
-_MAX_STEPS = 200  # ops followed from one gather
-_WARNING = re.compile(rf"Involuntary full rematerialization.*?%[\w.-]+ = ({ARRAY})(?:.*?op_name=\"([^\"]*)\")?")
 
 
 def gathered_to_slice(flow: Flow) -> dict[Op, Suspect]:

@@ -16,9 +16,6 @@ from .graph import COLLECTIVES, Body, Op, Value
 from .module import Instruction, Module
 from .syntax import integers, setting
 
-# Integer arithmetic that is settled before the program runs: loop counters and each device's offsets.
-
-
 _MAX_DEPTH = 64
 _UNCHANGED = frozenset({"reshape", "bitcast", "convert", "copy", "opt-barrier", "done"})
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -45,6 +42,16 @@ _COMPARISONS = {
 }
 
 Known = dict[Value, np.ndarray | None]
+_TILES = re.compile(r"devices=\[([\d,]++)\]")
+_MESH = re.compile(r"mesh<?\[([^\[\]]*+)\]")
+_AXIS_SIZE = re.compile(r"=(\d+)")
+_SEND_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{[\d,{} ]*\}\})')
+_ANNOTATED = re.compile(r'sharding=\{+(?:devices|manual|mesh)|xla\.sdy\.|custom_call_target="Sharding"')
+_WITH_GLOBAL_IDS = ("all-gather", "all-reduce", "reduce-scatter")
+_Spelling = tuple[str, str]  # what the ids are, and the attribute's text
+
+
+# Integer arithmetic that is settled before the program runs: loop counters and each device's offsets.
 
 
 def evaluate(value: Value, known: Known, device_ids: np.ndarray | None = None, depth: int = 0) -> np.ndarray | None:
@@ -146,16 +153,6 @@ def _steps_until_false(direction: str, gap: int, step: int) -> int | None:
 
 
 # How many devices a module runs on, and which of them take part in each collective.
-
-
-_TILES = re.compile(r"devices=\[([\d,]++)\]")
-_MESH = re.compile(r"mesh<?\[([^\[\]]*+)\]")
-_AXIS_SIZE = re.compile(r"=(\d+)")
-_SEND_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{[\d,{} ]*\}\})')
-_ANNOTATED = re.compile(r'sharding=\{+(?:devices|manual|mesh)|xla\.sdy\.|custom_call_target="Sharding"')
-_WITH_GLOBAL_IDS = ("all-gather", "all-reduce", "reduce-scatter")
-
-_Spelling = tuple[str, str]  # what the ids are, and the attribute's text
 
 
 class Topology:
@@ -260,7 +257,10 @@ def _device_count(module: Module, replicas: int, named: list[Members | None], me
 
 
 def _tiled_devices(module: Module) -> int:
-    texts = [module.attributes.get("frontend_attributes", ""), *(each.attribute_text for each in module.instructions())]
+    texts = [
+        module.attributes.get("frontend_attributes", ""),
+        *(instruction.attribute_text for instruction in module.instructions()),
+    ]
     counts = {math.prod(integers(tiles)) for text in texts for tiles in _TILES.findall(text)}
     counts |= {math.prod(map(int, _AXIS_SIZE.findall(axes))) for text in texts for axes in _MESH.findall(text)}
     return check_devices(max(counts, default=1))

@@ -10,6 +10,7 @@ from .module import Instruction, Module
 
 # Each element is written where the operand's was read.
 _IN_STEP = ARITHMETIC | CASTS | {"reshape", "bitcast", "transpose", "all-reduce", "sort", "to-host", "to-device"}
+_FIXED = frozenset({"dot", "all-gather", "all-to-all", "all-reduce", "reduce-scatter"})
 
 
 def copy_results(module: Module, entry: Body) -> None:
@@ -113,9 +114,6 @@ def _copy(value: Value, module: Module) -> Op:
 # copy is needed only between two ops that have no such choice.
 
 
-_FIXED = frozenset({"dot", "all-gather", "all-to-all", "all-reduce", "reduce-scatter"})
-
-
 class _Run(NamedTuple):
     """`size` elements that lie `stride` elements apart."""
 
@@ -196,7 +194,7 @@ def _dense(dims: tuple[int, ...], outermost: int = 0) -> _Layout:
     layout: _Layout = [[] for _ in dims]
     stride = 1
     for dim in sorted(range(len(dims)), key=lambda dim: (dim == outermost, -dim)):
-        layout[dim] = [_Run(dims[dim], stride)] * (dims[dim] > 1)
+        layout[dim] = [_Run(dims[dim], stride)] if dims[dim] > 1 else []
         stride *= dims[dim]
     return layout
 
@@ -223,7 +221,7 @@ def _reshaped(layout: _Layout, dims: tuple[int, ...]) -> _Layout | None:
             if max(size, run.size) % taken:
                 return None
             runs.insert(0, _Run(taken, run.stride))
-            left += [_Run(run.size // taken, run.stride * taken)] * (taken < run.size)
+            left += [_Run(run.size // taken, run.stride * taken)] if taken < run.size else []
             size //= taken
         reshaped.insert(0, runs)
     return reshaped

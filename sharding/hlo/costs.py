@@ -119,7 +119,9 @@ def _pass_demand(op: Op, share: dict[Value, float]) -> None:
             _pass_demand(inner, share)
         return
     outputs = op.outputs
-    wanted = share.get(outputs[0], 0) if len(outputs) == 1 else max((share.get(each, 0) for each in outputs), default=0)
+    wanted = (
+        share.get(outputs[0], 0) if len(outputs) == 1 else max((share.get(output, 0) for output in outputs), default=0)
+    )
     if not wanted:
         return
     for index, value in enumerate(op.inputs):

@@ -9,11 +9,20 @@ from .graph import COLLECTIVES, HOST_COMPUTE, Body, Op, Value
 from .module import Computation, Instruction, Module
 from .syntax import Shape, integers
 
-# Which arguments give their buffers to which results.
-
-
 _ALIAS = re.compile(r"\{([\d, ]*)\}:\s*\((\d+),\s*\{([\d, ]*)\}")
 _DONOR = re.compile(r"\((\d+),\s*\{([\d, ]*)\}")
+# Custom calls that tell the compiler something about their operand, and hand it on.
+_ANNOTATION = re.compile(
+    r"Sharding|SPMD\w+Shape|xla\.sdy\..*|LayoutConstraint|AssumeGatherIndicesInBound|Noop|NopReturnToken|Pin|Unpin"
+)
+_MOVES = {"MoveToHost": "to-host", "MoveToDevice": "to-device"}
+_ASYNC_STEP = re.compile(r"(.+)-(start|update|done)")
+_XLAS_OWN_NAME = re.compile(r"[a-z][a-z-]*+\.\d++")  # as `reshape.69`, in the place of a name stack
+_ON_HOST = re.compile(r'_xla_compute_type="host"|execution_thread="host"|custom_call_target="HostExecute"')
+_NOT_ASYNC = ("send-done", "recv-done")
+
+
+# Which arguments give their buffers to which results.
 
 
 def donations(module: Module, entry: Body) -> dict[Value, Value]:
@@ -48,17 +57,6 @@ def _leaf_index(shape: Shape, path: str) -> int:
 
 
 # From a Module to dataflow: calls are inlined, tuples taken apart, and each name stack made whole.
-
-
-# Custom calls that tell the compiler something about their operand, and hand it on.
-_ANNOTATION = re.compile(
-    r"Sharding|SPMD\w+Shape|xla\.sdy\..*|LayoutConstraint|AssumeGatherIndicesInBound|Noop|NopReturnToken|Pin|Unpin"
-)
-_MOVES = {"MoveToHost": "to-host", "MoveToDevice": "to-device"}
-_ASYNC_STEP = re.compile(r"(.+)-(start|update|done)")
-_XLAS_OWN_NAME = re.compile(r"[a-z][a-z-]*+\.\d++")  # as `reshape.69`, in the place of a name stack
-_ON_HOST = re.compile(r'_xla_compute_type="host"|execution_thread="host"|custom_call_target="HostExecute"')
-_NOT_ASYNC = ("send-done", "recv-done")
 
 
 def build_program(module: Module) -> Body:

@@ -50,9 +50,9 @@ class Declared:
         """Sets the costs and counts on the ops that they name, and returns a note for each name that fits none."""
         if not (self.kernels or self.loops):
             return []
-        calls = [each for op in entry.walk() for each in op.inner or [op] if each.opcode == "custom-call"]
+        calls = [inner for op in entry.walk() for inner in op.inner or [op] if inner.opcode == "custom-call"]
         # A scope or a line may also hold calls to libraries, which keep their own cost unless they are named.
-        calls = [each for each in calls if is_opaque(each) or kernel_name(each) in dict(self.kernels)]
+        calls = [call for call in calls if is_opaque(call) or kernel_name(call) in dict(self.kernels)]
         loops = [op for op in entry.walk() if op.opcode == "while" and op.trips is None]
         notes: list[str] = []
         for call, cost in _matches(self.kernels, calls, module, "kernel", notes):
@@ -67,7 +67,7 @@ def _entries(given: Any, pattern: re.Pattern[str], what: str, example: str) -> I
         yield from ((str(name), value) for name, value in given.items())
         return
     several = isinstance(given, Iterable) and not isinstance(given, str)
-    for text in given if several else [given] * (given is not None):
+    for text in given if several else [] if given is None else [given]:
         if not (match := pattern.fullmatch(str(text).strip())):
             raise InputError(f"{what} is written as in {example}, not as {text!r:.60}.")
         yield match[1].strip(), match[2]

@@ -33,6 +33,16 @@ _STAGES = (
 _PRODUCTS = (b"dot(", b" convolution(", b"__cublas$", b"__cudnn$", b"__onednn$", b'"te_', b"triton", b"mosaic")
 _COLLECTIVES = (b" all-reduce", b" all-gather", b" reduce-scatter", b"all-to-all", b" collective-permute")
 _NAMED = 3  # of the modules that were not read
+# Only the CPU compiler writes these. A GPU's makes every dot a kernel, and marks its collectives.
+_CPU_MARKS = ("outer_dimension_partitions", "__onednn$", "__ynn", "__xnn")
+_GPU_MARKS = ("__cublas$", "operation_queue_id", "collective_backend_config")
+_NEVER_BARE_ON_GPU = frozenset({"dot", "all-gather", "all-reduce", "all-to-all"})
+_SIDE_FILES = ("gpu_target_config.pbtxt", "target_arguments.txt", "topology.textproto")
+_SIDE_FILE_BYTES = 65536
+_GPU_NAME = re.compile(r'device_description_str: *"([^"\n]{1,80})"')
+_INSTRUCTION_SET = re.compile(r"(?<![a-z])(?:sm_\d+\.?\d[af]?|gfx\d[\da-f]{2,3})(?![a-z\d])")
+_TPU_VERSION = re.compile(r"TPU_VERSION_(\w+)")
+_TPUS = {"PUFFERFISH": "TPU v4", "VIPERFISH": "TPU v5", "GHOSTLITE": "TPU v6 lite", "6acc60406": "TPU7x"}
 
 
 def load_text(path: str | Path) -> tuple[str, tuple[str, ...]]:
@@ -63,7 +73,7 @@ def load_text(path: str | Path) -> tuple[str, tuple[str, ...]]:
 
 
 def _some(names: list[str]) -> str:
-    return " or ".join([*names[:_NAMED], *["another"] * (len(names) > _NAMED)])
+    return " or ".join([*names[:_NAMED], "another"] if len(names) > _NAMED else names)
 
 
 def _read(path: Path, limit_bytes: int) -> bytes:
@@ -132,17 +142,6 @@ def _best_stage(files: list[Path]) -> Path | None:
 # Which hardware a module was compiled for, as far as it and the files beside it say.
 
 
-# Only the CPU compiler writes these. A GPU's also makes every collective asynchronous and every dot a kernel.
-_CPU_MARKS = ("outer_dimension_partitions", "__onednn$", "__ynn", "__xnn")
-_NEVER_BARE_ON_GPU = frozenset({"dot", "all-gather", "all-reduce", "all-to-all"})
-_SIDE_FILES = ("gpu_target_config.pbtxt", "target_arguments.txt", "topology.textproto")
-_SIDE_FILE_BYTES = 65536
-_GPU_NAME = re.compile(r'device_description_str: *"([^"\n]{1,80})"')
-_INSTRUCTION_SET = re.compile(r"(?<![a-z])(?:sm_\d+\.?\d[af]?|gfx\d[\da-f]{2,3})(?![a-z\d])")
-_TPU_VERSION = re.compile(r"TPU_VERSION_(\w+)")
-_TPUS = {"PUFFERFISH": "TPU v4", "VIPERFISH": "TPU v5", "GHOSTLITE": "TPU v6 lite", "6acc60406": "TPU7x"}
-
-
 @dataclass(frozen=True)
 class Backend:
     """The hardware that a dump names. What it does not say is an empty string."""
@@ -158,8 +157,14 @@ def platform_of(module: Module) -> str:
         return ""
     if any(":T(" in text for text in module.attributes.values()):  # tiled layouts
         return "tpu"
-    marked = any(mark in each.attribute_text for each in module.instructions() for mark in _CPU_MARKS)
-    return "cpu" if marked or any(each.opcode in _NEVER_BARE_ON_GPU for each in module.entry.instructions) else "gpu"
+    if any(mark in instruction.attribute_text for instruction in module.entry.instructions for mark in _GPU_MARKS):
+        return "gpu"
+    marked = any(mark in instruction.attribute_text for instruction in module.instructions() for mark in _CPU_MARKS)
+    return (
+        "cpu"
+        if marked or any(instruction.opcode in _NEVER_BARE_ON_GPU for instruction in module.entry.instructions)
+        else "gpu"
+    )
 
 
 def dump_target(path: str | Path, module: Module) -> Backend:
@@ -175,7 +180,7 @@ def dump_target(path: str | Path, module: Module) -> Backend:
         files = [path, *path.parent.glob(f"{number[0]}*")] if number else [path]
     described = "\n".join(_first_with(suffix, files) for suffix in _SIDE_FILES)
     if version := _TPU_VERSION.search(described):
-        lite = " lite" * (version[1] == "VIPERFISH" and '"lite"' in described)
+        lite = " lite" if version[1] == "VIPERFISH" and '"lite"' in described else ""
         return Backend("tpu", _TPUS.get(version[1], "") + lite, _slice_shape(described))
     if gpu := _GPU_NAME.search(described):
         return Backend("gpu", gpu[1])
@@ -197,7 +202,7 @@ def _slice_shape(described: str) -> str:
     bounds = [dict(re.findall(r"([xyz]): *(\d{1,4})", grid[1])) for grid in grids if grid]
     if len(bounds) < len(grids):
         return ""
-    x, y, z = (math.prod(int(each.get(axis, 1)) for each in bounds) for axis in "xyz")
+    x, y, z = (math.prod(int(bound.get(axis, 1)) for bound in bounds) for axis in "xyz")
     return f"{x}x{y}" if z == 1 else f"{x}x{y}x{z}"
 
 

@@ -20,13 +20,32 @@ from .graph import (
 from .rewrites import accumulations, reducer
 from .syntax import bits
 
+_SCOPE = re.compile(r"(?<![^/(])fused_operand(?![^/)])")
+_OPERAND_VIEWS = frozenset({"reshape", "bitcast", "transpose", "copy"})  # the partitioner adds some with no scope
+_VIEWS = frozenset({"reshape", "bitcast", "transpose"})  # a choice of layout makes these free
+_INLINED = (
+    ARITHMETIC
+    | SLICES
+    | _VIEWS
+    | CASTS
+    | {"broadcast", "iota", "constant", "concatenate", "pad", "reverse", "partition-id", "replica-id"}
+)
+# These take in their operands' work, but their own results are stored.
+_ROOTS = UPDATES | {"reduce", "reduce-window", "scan", "rng-bit-generator", "rng"}
+_FUSIBLE = _INLINED | _ROOTS
+_MAX_SOURCES = 96  # XLA's limit on a kernel's operands
+_MAX_WIDENING_OPS = 24
+_WIDENING = 0.7  # the most of an operand's bytes that its narrow form and its scales take
+_MAX_ROW = 16384  # elements
+_MAX_COPIES = 8  # of one op, in different kernels
+_MAX_EMITTED = 15  # XLA's limit on how often one kernel computes an op, each time at another index
+_REINDEXING = SLICES | {"pad", "concatenate", "reverse"}
+_Indexings = dict[tuple[Op, Op], int]  # by a kernel and the op in it that chooses an index, in how many ways it does
+
+
 # Work under the scope `fused_operand`, as a part of the matmul or attention kernel that uses its result.
 #
 # Serving kernels read one layer of a stack where it lies, and widen a narrow format in their registers.
-
-
-_SCOPE = re.compile(r"(?<![^/(])fused_operand(?![^/)])")
-_OPERAND_VIEWS = frozenset({"reshape", "bitcast", "transpose", "copy"})  # the partitioner adds some with no scope
 
 
 def _widening(block: Body, maker: dict[Value, Op], any_expansion: bool) -> set[Op]:
@@ -81,7 +100,7 @@ def fuse_operands(block: Body, widens: bool = False, any_expansion: bool = False
             found |= new
         if not found:
             return kernel
-        inner = [each for op in (*sorted(found, key=position.__getitem__), kernel) for each in op.inner or [op]]
+        inner = [inner for op in (*sorted(found, key=position.__getitem__), kernel) for inner in op.inner or [op]]
         fused = kernel_of("attention" if kernel.opcode == "attention" else "fusion", inner, kernel.outputs, kernel)
         read = {value for op in (kernel, *found) for value in op.inputs}  # attention has dropped its masks
         fused.inputs = [value for value in fused.inputs if value in read]
@@ -99,28 +118,6 @@ def fuse_operands(block: Body, widens: bool = False, any_expansion: bool = False
 #
 # Cheap ops are computed inside the kernels that use them, several times over when that moves fewer bytes than storing
 # them once. Kernels over the same index space then merge, when they share an array and nothing has to run between them.
-
-
-_VIEWS = frozenset({"reshape", "bitcast", "transpose"})  # a choice of layout makes these free
-_INLINED = (
-    ARITHMETIC
-    | SLICES
-    | _VIEWS
-    | CASTS
-    | {"broadcast", "iota", "constant", "concatenate", "pad", "reverse", "partition-id", "replica-id"}
-)
-# These take in their operands' work, but their own results are stored.
-_ROOTS = UPDATES | {"reduce", "reduce-window", "scan", "rng-bit-generator", "rng"}
-_FUSIBLE = _INLINED | _ROOTS
-_MAX_SOURCES = 96  # XLA's limit on a kernel's operands
-_MAX_WIDENING_OPS = 24
-_WIDENING = 0.7  # the most of an operand's bytes that its narrow form and its scales take
-_MAX_ROW = 16384  # elements
-_MAX_COPIES = 8  # of one op, in different kernels
-_MAX_EMITTED = 15  # XLA's limit on how often one kernel computes an op, each time at another index
-_REINDEXING = SLICES | {"pad", "concatenate", "reverse"}
-
-_Indexings = dict[tuple[Op, Op], int]  # by a kernel and the op in it that chooses an index, in how many ways it does
 
 
 def fuse(block: Body) -> None:

@@ -66,7 +66,11 @@ def custom_call(call: Op) -> Arithmetic | None:
 
 def declared_bytes(call: Op) -> float | None:
     """Returns the HBM traffic of a custom call if that is declared or is not simply that of its arrays, or None."""
-    return call.declared.bytes if call.declared else _estimate(call, "bytes_accessed") or _paged_bytes(call)
+    if call.declared:
+        return call.declared.bytes
+    # A kernel whose shape is known is priced at a fitted rate, which already holds the tiles that it reads again.
+    estimate = _estimate(call, "bytes_accessed")
+    return estimate if estimate and not getattr(custom_call(call), "shape", None) else _paged_bytes(call)
 
 
 def mask_note(call: Op) -> str | None:

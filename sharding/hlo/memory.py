@@ -185,7 +185,9 @@ def _summed_twice(entry: Body) -> set[Value]:
 
     XLA moves one of those into the kernel that makes the gradient, which then no longer runs in place.
     """
-    sums = (op for op in entry.walk() if len(op.outputs) > 1 and sum(each.opcode == "reduce" for each in op.inner) > 1)
+    sums = (
+        op for op in entry.walk() if len(op.outputs) > 1 and sum(inner.opcode == "reduce" for inner in op.inner) > 1
+    )
     return {value for op in sums for value in op.inputs if value.producer and value.producer.opcode == "dot"}
 
 
@@ -211,10 +213,15 @@ class Memory:
         timeline.run(entry)
         timeline.hold(entry.inputs, timeline.now + 1)
         reused = {timeline.home.get(output) for output in donated.values()}
-        own = [each for each in timeline.lifetimes if each.value in self._arguments or each not in reused]
+        own = [
+            lifetime for lifetime in timeline.lifetimes if lifetime.value in self._arguments or lifetime not in reused
+        ]
         self._outputs = {timeline.home[value].value for value in entry.outputs if value in timeline.home}
-        self._on_gpu = [each for each in own if each.value.in_hbm and each.value.shape.bytes]
-        self.host_bytes = sum(each.value.shape.bytes for each in _at_peak([each for each in own if each.value.on_host]))
+        self._on_gpu = [lifetime for lifetime in own if lifetime.value.in_hbm and lifetime.value.shape.bytes]
+        self.host_bytes = sum(
+            lifetime.value.shape.bytes
+            for lifetime in _at_peak([lifetime for lifetime in own if lifetime.value.on_host])
+        )
 
     def rematerialize(self, limit_bytes: float) -> list[Op]:
         """Lowers the peak to `limit_bytes` as XLA's rematerialization does, and returns the kernels to run again.
@@ -260,8 +267,8 @@ class Memory:
 
     def freed_without(self, arrays: set[Value]) -> int:
         """Returns the bytes by which the peak would fall if `arrays` took no room."""
-        others = [each for each in self._on_gpu if each.value not in arrays]
-        now, then = (sum(each.value.shape.bytes for each in _at_peak(live)) for live in (self._on_gpu, others))
+        others = [lifetime for lifetime in self._on_gpu if lifetime.value not in arrays]
+        now, then = (sum(lifetime.value.shape.bytes for lifetime in _at_peak(live)) for live in (self._on_gpu, others))
         return now - then
 
     def _describe(self, lifetime: _Lifetime) -> Buffer:

@@ -8,9 +8,6 @@ from typing import NamedTuple
 
 from .syntax import Shape, integers, parse_attributes
 
-# From an instruction's metadata to the line of the user's code that made it.
-
-
 _LIBRARY = re.compile(
     r"[/\\](?:site|dist)-packages[/\\](?!meshlens[/\\]sharding[/\\](?:model|train))|^<frozen|[/\\]jax[/\\]_src[/\\]"
     r"|[/\\]sharding[/\\]model[/\\]fused\.py"  # our helper for users' models
@@ -24,6 +21,11 @@ _ESCAPED_BYTES = re.compile(r"(?:\\[0-3][0-7]{2})+|\\(.)")
 _MAX_DEPTH = 200
 
 TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
+_OP_NAME = re.compile(r'op_name="((?:[^"\\]++|\\.)*+)"')
+_MAX_STEPS = 6  # a combined collective lies between a few instructions that have no source either
+
+
+# From an instruction's metadata to the line of the user's code that made it.
 
 
 def unescape(text: str) -> str:
@@ -79,10 +81,6 @@ def _users_frame(stack: list[str]) -> str:
 
 def _is_framework(place: str) -> bool:
     return bool(_LIBRARY.search(place) and _FRAMEWORK.search(place))
-
-
-_OP_NAME = re.compile(r'op_name="((?:[^"\\]++|\\.)*+)"')
-_MAX_STEPS = 6  # a combined collective lies between a few instructions that have no source either
 
 
 class Argument(NamedTuple):
@@ -175,7 +173,10 @@ class Module:
         if place := self.frames.where(instruction.metadata):
             return place
         near = (*instruction.users[:4], *instruction.operands[:4], *instruction.parent.callers[:1])
-        behind, ahead = _along(instruction, lambda each: each.operands), _along(instruction, lambda each: each.users)
+        behind, ahead = (
+            _along(instruction, lambda current: current.operands),
+            _along(instruction, lambda current: current.users),
+        )
         others = itertools.chain(near, behind, ahead)
         return next(filter(None, (self.frames.where(other.metadata) for other in others)), "")
 

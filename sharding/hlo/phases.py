@@ -8,11 +8,20 @@ from meshlens.roofline.ledger import Part, Phase
 from .costs import is_heavy
 from .graph import ALIASES, COLLECTIVES, Body, Op, Value, downstream
 
-# Gives the reductions that XLA has moved into a loop's next iteration the name and line of the matmul they sum.
-
-
 _REARRANGING = ALIASES | {"reshape", "transpose", "copy", "convert", "concatenate"}
 _MAX_STEPS = 32
+# Whole names in a name stack, such as `jit(step)/transpose(jvp(mlp))/dot_general`. The first that is there decides.
+_MARKS: dict[Phase, re.Pattern[str]] = {
+    "recompute": re.compile(r"(?<![^/(])rematted_computation(?![^/)])"),
+    "backward": re.compile(r"(?<![^/(])transpose\("),
+    "optimizer": re.compile(r"(?<![^/(])optimizer(?![^/)])"),
+    "forward": re.compile(r"(?<![^/(])jvp\("),
+}
+_REDUCTIONS = ("all-reduce", "reduce-scatter")
+_PASSING_ON = ALIASES | {*_REDUCTIONS, "reshape", "transpose", "convert", "copy"}
+
+
+# Gives the reductions that XLA has moved into a loop's next iteration the name and line of the matmul they sum.
 
 
 def name_moved_reductions(entry: Body) -> None:
@@ -43,17 +52,6 @@ def _maker(reduction: Op, carried: dict[Value, Value]) -> Op | None:
 
 def _largest(values: list[Value]) -> Value:
     return max(values, key=lambda value: value.shape.bytes)
-
-
-# Whole names in a name stack, such as `jit(step)/transpose(jvp(mlp))/dot_general`. The first that is there decides.
-_MARKS: dict[Phase, re.Pattern[str]] = {
-    "recompute": re.compile(r"(?<![^/(])rematted_computation(?![^/)])"),
-    "backward": re.compile(r"(?<![^/(])transpose\("),
-    "optimizer": re.compile(r"(?<![^/(])optimizer(?![^/)])"),
-    "forward": re.compile(r"(?<![^/(])jvp\("),
-}
-_REDUCTIONS = ("all-reduce", "reduce-scatter")
-_PASSING_ON = ALIASES | {*_REDUCTIONS, "reshape", "transpose", "convert", "copy"}
 
 
 def assign_phases(block: Body, enclosing: Op | None = None) -> None:
@@ -226,5 +224,5 @@ def _after(block: Body, first: Op) -> set[Op]:
 
 
 def _set_part(op: Op, part: Part) -> None:
-    for each in Body([], [op], []).walk():
-        each.part = part
+    for inner in Body([], [op], []).walk():
+        inner.part = part

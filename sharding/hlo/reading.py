@@ -36,9 +36,6 @@ from .schedule import (
 )
 from .syntax import MAX_RUNS, collector_paused
 
-# Ledger entries for a program's ops, with how often each runs.
-
-
 _KINDS = {"ragged-all-to-all": "all-to-all", "send": "collective-permute"}
 _EARLY_COPIES = (
     "XLA starts copies from the host early while it has memory to spare. Arguments that are offloaded may lower the "
@@ -48,6 +45,12 @@ _ROUTED_ROWS = (
     "A grouped matmul counts the rows that are routed to it, not its whole buffer. That assumes a balanced router: "
     "the step waits for the busiest device."
 )
+Source = Literal["host", "cuda", "file"]
+Platform = Literal["cuda", "rocm", "tpu"]
+_GPU_BASE, _SLOP = 0.8, 0.95  # of the device's memory, in XLA's `GetSchedulerMemoryLimit`
+
+
+# Ledger entries for a program's ops, with how often each runs.
 
 
 def _adds_atomically(scatter: Op) -> bool:
@@ -138,7 +141,7 @@ class Tally:
         work = attention_arithmetic(op) if op.opcode == "attention" else arithmetic(op)
         if op.opcode == "attention":
             self._note_open_loops(list(Body([], op.inner, []).walk()))
-        self.unknown += (Unknown("kernel", each.opcode, self.module.where(each.source)) for each in uncounted(op))
+        self.unknown += (Unknown("kernel", inner.opcode, self.module.where(inner.source)) for inner in uncounted(op))
         if work is None:
             call = next(inner for inner in op.inner or [op] if inner.opcode == "custom-call")
             self.unknown.append(Unknown("kernel", kernel_name(call), self.module.where(op.source)))
@@ -176,12 +179,6 @@ class Tally:
                     **self._work(op, count),
                 )
             )
-
-
-Source = Literal["host", "cuda", "file"]
-Platform = Literal["cuda", "rocm", "tpu"]
-
-_GPU_BASE, _SLOP = 0.8, 0.95  # of the device's memory, in XLA's `GetSchedulerMemoryLimit`
 
 
 @dataclass(frozen=True)
@@ -296,7 +293,7 @@ def _dataflow(module: Module, topology: Topology, platform: Platform) -> Body:
     else:
         for block in entry.nested() if platform == "cuda" else ():
             expand_ragged_dots(block)
-        simplify(entry, topology)
+        simplify(entry, topology, tpu=platform == "tpu")
         place_on_host(module, entry)
     count_trips(entry, {})
     assign_phases(entry)
@@ -347,5 +344,5 @@ def _ledger(tally: Tally, memory: Memory, source: Source, microbatches: int) -> 
         pipeline=Pipeline(microbatches=microbatches),
         scheduled=tally.module.scheduled,
         unknown=tuple(dict.fromkeys(tally.unknown)),
-        notes=(*backend_notes(tally.module), *dict.fromkeys(tally.notes)),
+        notes=(*(backend_notes(tally.module) if source == "file" else ()), *dict.fromkeys(tally.notes)),
     )

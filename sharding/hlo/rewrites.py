@@ -12,12 +12,21 @@ from .devices import first_of_group
 from .graph import COLLECTIVES, EFFECTS, Body, Op, Value, added_op, drop_dead_code, in_dataflow_order
 from .syntax import Shape
 
-# How XLA's GPU compiler turns the partitioner's all-reduces into fewer and smaller ones.
-
-
 _LINEAR = frozenset({"convert", "reshape", "bitcast", "transpose", "multiply", "divide"})
 _MAX_CHAIN = 6  # ops from an all-reduce to the slice that makes it a reduce-scatter
 _MAX_OFFSET_OPS = 64  # that work out where a slice starts
+MIB = 2**20
+# The most that a combined collective returns.
+COMBINED_BYTES = {"all-reduce": 256 * MIB, "all-gather": MIB, "reduce-scatter": MIB}
+# A larger buffer takes longer to send than to wait for, so it stays an entry of its own, with its own source line.
+_SMALL_BYTES = 32 * MIB
+_RESHAPES_AT_EQUAL_SIZE = frozenset({"broadcast", "reduce", "slice", "dynamic-slice", "concatenate", "pad"})
+_MOVING = frozenset({"all-gather", "all-to-all", "collective-permute", "collective-broadcast"})
+_OPERANDS_OF = {"dot_bf16_bf16_f32": "bf16", "dot_f16_f16_f32": "f16"}
+_NEVER_SHARED = EFFECTS | {"while", "conditional", "fusion", "rng", "opt-barrier", "custom-call", "done"}
+
+
+# How XLA's GPU compiler turns the partitioner's all-reduces into fewer and smaller ones.
 
 
 def fold_reductions(block: Body, topology: Topology) -> None:
@@ -188,13 +197,6 @@ def _depends_on_device(value: Value) -> bool:
 # XLA's combiners, which send small collectives that do not wait for each other as one, to pay one latency.
 
 
-MIB = 2**20
-# The most that a combined collective returns. The cuda route gives XLA these same thresholds.
-COMBINED_BYTES = {"all-reduce": 256 * MIB, "all-gather": MIB, "reduce-scatter": MIB}
-# A larger buffer takes longer to send than to wait for, so it stays an entry of its own, with its own source line.
-_SMALL_BYTES = 32 * MIB
-
-
 def combine_collectives(block: Body, topology: Topology) -> None:
     """Replaces each set of small collectives of one kind, dtype and groups with one that has all their operands."""
     alike: dict[Hashable, set[Op]] = {}
@@ -292,13 +294,7 @@ def _listed(dims: tuple[int, ...]) -> str:
     return "{" + ",".join(map(str, dims)) + "}"
 
 
-_RESHAPES_AT_EQUAL_SIZE = frozenset({"broadcast", "reduce", "slice", "dynamic-slice", "concatenate", "pad"})
-_MOVING = frozenset({"all-gather", "all-to-all", "collective-permute", "collective-broadcast"})
-_OPERANDS_OF = {"dot_bf16_bf16_f32": "bf16", "dot_f16_f16_f32": "f16"}
-_NEVER_SHARED = EFFECTS | {"while", "conditional", "fusion", "rng", "opt-barrier", "custom-call", "done"}
-
-
-def simplify(entry: Body, topology: Topology) -> None:
+def simplify(entry: Body, topology: Topology, tpu: bool = False) -> None:
     """Removes repeated and unused work, and rewrites collectives into those that a GPU would run."""
     blocks = entry.nested()
     for block in blocks:
@@ -308,7 +304,7 @@ def simplify(entry: Body, topology: Topology) -> None:
         _share_repeated_work(block, topology)
     drop_dead_code(entry)
     for block in blocks:
-        _send_the_narrower_type(block)
+        _send_the_narrower_type(block, tpu)
         fold_reductions(block, topology)
     drop_dead_code(entry)
     for block in reversed(blocks):
@@ -391,8 +387,11 @@ def _identity(op: Op, topology: Topology) -> Hashable:
     return op.opcode, details, instruction.shape.dtype, instruction.shape.dims, *op.inputs
 
 
-def _send_the_narrower_type(block: Body) -> None:
-    """A collective that only moves data trades places with a cast beside it, if nothing else uses either."""
+def _send_the_narrower_type(block: Body, tpu: bool) -> None:
+    """A collective that only moves data trades places with a cast beside it, if nothing else uses what lies between.
+
+    The GPU compiler also needs the cast's result to have one user at most.
+    """
     moves = [op for op in block.ops if op.opcode in _MOVING and len(op.inputs) == len(op.outputs) == 1]
     users, results = block.users() if moves else {}, set(block.outputs)
     traded: set[Op] = set()
@@ -402,7 +401,7 @@ def _send_the_narrower_type(block: Body) -> None:
 
     for move in moves:
         before, after = move.inputs[0].producer, only_user(move.outputs[0])
-        if after and _cast_ratio(after) < 1 and (only_user(after.outputs[0]) or after.outputs[0] not in users):
+        if after and _cast_ratio(after) < 1 and (tpu or only_user(after.outputs[0]) or after.outputs[0] not in users):
             first, second, narrow = move, after, after.outputs[0].shape.dtype
         elif before and before not in traded and _cast_ratio(before) > 1 and only_user(move.inputs[0]):
             first, second, narrow = before, move, before.inputs[0].shape.dtype

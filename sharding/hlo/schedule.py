@@ -23,10 +23,15 @@ from .graph import (
 from .module import Module
 from .syntax import HOST_SPACE, parse_shape, setting
 
-# Arrays that live in host memory, and the copies to and from them.
-
-
 _REARRANGE = frozenset({"reshape", "transpose", "slice", "dynamic-slice", "dynamic-update-slice"})
+# An array's last few readers each get a share of the credit for freeing it. Alone, none might be worth running.
+_LAST_READERS = 4
+_IN_FLIGHT = 2  # the matmuls that run beside a collective, while it holds its operand
+_AHEAD = 4  # matmuls by which a gather of weights starts early
+_KEPT_BACK = 64  # matmuls by which a weight's gradient comes late, as in XLA's schedules of unrolled layers
+
+
+# Arrays that live in host memory, and the copies to and from them.
 
 
 def place_on_host(module: Module, entry: Body) -> None:
@@ -96,13 +101,6 @@ def transferred_bytes(op: Op) -> int:
 #
 # The text lists what the first result needs, then what the second needs, and so on. That leaves most weight gradients
 # to the very end, and holds every layer's activations until then.
-
-
-# An array's last few readers each get a share of the credit for freeing it. Alone, none might be worth running.
-_LAST_READERS = 4
-_IN_FLIGHT = 2  # the matmuls that run beside a collective, while it holds its operand
-_AHEAD = 4  # matmuls by which a gather of weights starts early
-_KEPT_BACK = 64  # matmuls by which a weight's gradient comes late, as in XLA's schedules of unrolled layers
 
 
 def order_for_memory(entry: Body, short: bool = False) -> None:
@@ -251,7 +249,10 @@ def assign_regions(block: Body, numbers: Iterator[int] | None = None, outer: int
     regions = [a or b for a, b in zip(regions, _numbered(narrow, len(block.ops), numbers), strict=True)]
     in_flight = {start for start, _ in wide + narrow}
     for index, op in enumerate(block.ops):
-        op.region = regions[index] * (index in in_flight) if op.opcode in COLLECTIVES else regions[index] or outer
+        if op.opcode in COLLECTIVES:
+            op.region = regions[index] if index in in_flight else 0
+        else:
+            op.region = regions[index] or outer
         for inner in op.blocks:
             assign_regions(inner, numbers, op.region)
 

@@ -11,9 +11,6 @@ from functools import cached_property, lru_cache
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.workload.layout import MAX_GPUS
 
-# Input past these is refused before it can exhaust time or memory.
-
-
 MAX_TEXT_BYTES = 256_000_000
 MAX_LINES = 4_000_000
 MAX_NESTING = 64  # of tuples, and of computations that call each other
@@ -21,6 +18,23 @@ MAX_INSTRUCTIONS = 2_000_000  # with every call expanded
 MAX_DEVICES = MAX_GPUS
 MAX_ELEMENTS = 2**62  # of one array
 MAX_RUNS = 2**62  # of one instruction in a step
+STRING = r'"(?:[^"\\]++|\\.)*+"?'
+# Brackets with nothing nested in them go by in one token, and so do long lists of those, such as device ids.
+_FLAT = r'(?:\{[^{}"]*+\}(?:,(?=\{))?)++|\[[^\[\]"]*+\]'
+_ATTRIBUTE_TOKEN = re.compile(rf",\s*+([\w-]++)=|{STRING}|{_FLAT}|([{{(\[])|([}})\]])")
+_STRING = re.compile(STRING)
+_PARENTHESIS = re.compile(r"[()]")
+_INTEGER = re.compile(r"-?\d+")
+ARRAY = r"[a-z]\w*+\[[^\]]*+\](?:\{[^}]*+\})?"
+_TOKEN = re.compile(rf"/\*[^*]*+\*/|({ARRAY}|[^\s,])")
+_PARTS = re.compile(r"(\w+)\[([\d\s,<=]*)\](.*)")
+_BITS = re.compile(r"(?:bf|[fsuc])(\d{1,3})(?:e\d\w*)?")
+_WITHOUT_WIDTH = {"pred": 8, "token": 0, "opaque": 0}
+_ON_CHIP = re.compile(r":T\(.*S\([1-46-9]\)")  # only TPUs have tiles. On a GPU, S(1) is HBM set aside for collectives
+HOST_SPACE = "S(5)"
+
+
+# Input past these is refused before it can exhaust time or memory.
 
 
 def check_lines(count: int) -> None:
@@ -42,15 +56,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_running:
             gc.enable()
-
-
-STRING = r'"(?:[^"\\]++|\\.)*+"?'
-# Brackets with nothing nested in them go by in one token, and so do long lists of those, such as device ids.
-_FLAT = r'(?:\{[^{}"]*+\}(?:,(?=\{))?)++|\[[^\[\]"]*+\]'
-_ATTRIBUTE_TOKEN = re.compile(rf",\s*+([\w-]++)=|{STRING}|{_FLAT}|([{{(\[])|([}})\]])")
-_STRING = re.compile(STRING)
-_PARENTHESIS = re.compile(r"[()]")
-_INTEGER = re.compile(r"-?\d+")
 
 
 def integers(text: str) -> tuple[int, ...]:
@@ -103,15 +108,6 @@ def setting(config: str, key: str) -> str | None:
 
 
 # The type of an HLO value: `bf16[8,128]{1,0}`, or a tuple of such.
-
-
-ARRAY = r"[a-z]\w*+\[[^\]]*+\](?:\{[^}]*+\})?"
-_TOKEN = re.compile(rf"/\*[^*]*+\*/|({ARRAY}|[^\s,])")
-_PARTS = re.compile(r"(\w+)\[([\d\s,<=]*)\](.*)")
-_BITS = re.compile(r"(?:bf|[fsuc])(\d{1,3})(?:e\d\w*)?")
-_WITHOUT_WIDTH = {"pred": 8, "token": 0, "opaque": 0}
-_ON_CHIP = re.compile(r":T\(.*S\([1-46-9]\)")  # only TPUs have tiles. On a GPU, S(1) is HBM set aside for collectives
-HOST_SPACE = "S(5)"
 
 
 @dataclass(frozen=True)
