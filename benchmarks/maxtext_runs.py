@@ -42,6 +42,10 @@ def arguments(run: MeasuredRun) -> list[str]:
     if run.model in OWN_MODELS:
         shape = {*maxtext.write_model(setup.job.model)[0], "override_model_config"}
         keys = {key: value for key, value in keys.items() if key not in shape} | {"model_name": OWN_MODELS[run.model]}
+    if (
+        "ici_expert_parallelism" in keys
+    ):  # or MaxText's dense dispatch gathers every expert, as it did not for the sources
+        keys["moe_dispatch_no_expert_sharding"] = "true"
     keys |= RECIPE_SETTINGS.get(run.model, {})
     return [*OFFLINE.split(), *(f"{key}={value}" for key, value in keys.items())]
 

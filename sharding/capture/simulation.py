@@ -6,7 +6,6 @@ import jax
 from jax.extend import backend, source_info_util
 
 from ..compiler import private
-from ..compiler.devices import start_quietly
 from ..compiler.libraries import hooks
 from .arrays import install_arrays
 from .calls import install_calls
@@ -19,6 +18,7 @@ from .transfers import install_transfers
 # The private names of JAX that only a script needs, by their places inside `jax._src`.
 private.PLACES.update(
     distributed_state="distributed:global_state",
+    plugins_loaded="xla_bridge:_plugins_registered",
     lowerings="pjit:_pjit_lower",
     modules="interpreters.pxla:_cached_lowering_to_hlo",
     replica_ids="sharding_impls:device_replica_id_map",
@@ -40,7 +40,7 @@ def _start_on_cpu() -> None:
     """XLA reads its flags once, and aborts on one that it does not know. The script's are for another build."""
     flags = os.environ.pop("XLA_FLAGS", None)
     jax.config.update("jax_platforms", "cpu")
-    start_quietly()
+    private.replace("plugins_loaded", True)  # only the CPU runs here, and loading a plugin takes time
     backend.get_compile_options(num_replicas=1, num_partitions=1, backend=backend.get_backend("cpu"))
     if flags is not None:
         os.environ["XLA_FLAGS"] = flags

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ from .step import PricedPart, held_at_peak, main_part, on_its_devices, streamed_
 
 MAX_OTHERS = 24  # programs outside the step that are priced. A script may jit the making of each weight
 ONE_WORKER_BYTES = 300_000  # of StableHLO beside the largest program's, which compile sooner than a worker starts
+QUICK_BYTES = 30_000  # of StableHLO. Variants with less share one worker, as a second would take longer to start
 EAGER = "eager operations"
 _ABOUT_PROCESSES = re.compile(r"addressable|multi-?(host|worker|process)|numpy inputs", re.IGNORECASE)
 
@@ -52,13 +54,15 @@ class Runner:
     timeout_s: float = 600
     # What has been compiled. A script that reads `memory_analysis()` has its step compiled while it still runs.
     _outcomes: dict[Task, Ledger | str] = field(default_factory=dict, repr=False)
+    _one_worker: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     def run(self, request: Request, values: Values | None = None) -> Variant:
         """Runs the script once, with each `{name}` in its arguments replaced by its value.
 
         With values, only the step is compiled. Raises `InputError` if the script gives no step.
         """
-        POOL.prepare(FOR_PROGRAMS)
+        if not values:
+            POOL.prepare(FOR_PROGRAMS)
         filled = replace(request, args=tuple(_filled(argument, values or {}) for argument in request.args))
         capture = self.launcher.capture(filled, f"[{join_settings(values)}] " if values else "", self.analysis)
         step = step_of(capture, request, self.timeout_s)
@@ -97,6 +101,7 @@ class Runner:
 
         Returns the variants, best first, and why each of the others failed.
         """
+        POOL.prepare(FOR_PROGRAMS)
         threads = ThreadPoolExecutor(default_workers())  # each waits on one process
         try:
             names = {threads.submit(self.run, request, values): join_settings(values) for values in combinations}
@@ -139,7 +144,8 @@ class Runner:
         running = run_tasks(
             map(tasks.__getitem__, missing), cache=self.cache, timeout_s=self.timeout_s, workers=workers
         )
-        with contextlib.closing(running):
+        turn = self._one_worker if sum(sizes) < QUICK_BYTES else contextlib.nullcontext()
+        with turn, contextlib.closing(running):
             self._outcomes.update((outcome.task, outcome.ledger or outcome.failure or "") for outcome in running)
         return [
             streamed_ledger(captured, captured.program)
