@@ -84,11 +84,6 @@ def _basis(price: Price, case: str) -> str:
     return f"The range is wide because {steps} vary much between trainers and their releases."
 
 
-def time_error(price: Price) -> float:
-    """Returns the wider side of `time_range`, as a share."""
-    return max(time_range(price)[:2])
-
-
 def memory_kind(price: Price) -> str:
     """Returns the kind of job whose runs say how far its memory can be trusted, such as `jax moe`."""
     name = "generic" if price.stack.unknown_trainer else price.stack.profile

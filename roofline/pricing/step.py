@@ -130,6 +130,7 @@ class Price(Stretches):
         queued_s = np.maximum(_of_part(gpu_s, "layers") - blocking_s, 0)
         power = np.where(self.ledger.mesh.get("tp", 1) > 1, POWER_IN_STEP, POWER_ALONE)
         layers_s = (queued_s**power + self._host_s**power) ** (1 / power) + blocking_s
+        layers_s = layers_s * (1 + self.stack.tp_straggling * np.log2(self.ledger.mesh.get("tp", 1)))
         # The GPU waits while the host prepares a microbatch and its loss, which is about one more layer's work.
         # The ledger of a user's program does not count its layers.
         depth = self.ledger.pipeline.layers
