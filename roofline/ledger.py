@@ -1,4 +1,8 @@
-"""The ledger: the kernels, collectives and memory of one GPU in one step. It knows no hardware."""
+"""The ledger: the kernels, collectives and memory of one GPU in one step. It knows no hardware.
+
+Formulas and the HLO reader fill it independently, and `pricing.step.Price` turns either into seconds. Sizes are bytes
+and FLOPs for one run of an entry, and `count` is its runs in a step, so a step's total is the sum of size × count.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +12,22 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from .units import Amount
+
+Phase = Literal["forward", "recompute", "backward", "optimizer"]
+
+# Where in the step the work lies, which decides what a pipeline does to it and what it can hide behind.
+#   layers       repeats for each microbatch; a program that is not ours is all `layers`
+#   embed, head  likewise, but on a pipeline's first and last stage
+#   step         once a step, outside the microbatches: the first gather, the last reduction, the optimizer
+Part = Literal["layers", "embed", "head", "step"]
+
+#   blocking  the next kernel needs its result
+#   async     independent of the kernels around it: a gather of weights, a reduction of gradients, a ring's hop
+#   tiled     cut into pieces that alternate with the matmul that it feeds (`tp_overlap`)
+Overlap = Literal["blocking", "async", "tiled"]
+
+# The dtype of a matmul that asks for the highest precision. Any other in f32 runs on tensor cores, as TF32.
+EXACT_F32 = "f32 exact"
 
 
 def strides(mesh: Mapping[str, Amount]) -> dict[str, Amount]:
@@ -65,23 +85,6 @@ class Listed:
 
 
 Groups = Strided | Listed
-
-
-Phase = Literal["forward", "recompute", "backward", "optimizer"]
-
-# Where in the step the work lies, which decides what a pipeline does to it and what it can hide behind.
-#   layers       repeats for each microbatch; a program that is not ours is all `layers`
-#   embed, head  likewise, but on a pipeline's first and last stage
-#   step         once a step, outside the microbatches: the first gather, the last reduction, the optimizer
-Part = Literal["layers", "embed", "head", "step"]
-
-#   blocking  the next kernel needs its result
-#   async     independent of the kernels around it: a gather of weights, a reduction of gradients, a ring's hop
-#   tiled     cut into pieces that alternate with the matmul that it feeds (`tp_overlap`)
-Overlap = Literal["blocking", "async", "tiled"]
-
-# The dtype of a matmul that asks for the highest precision. Any other in f32 runs on tensor cores, as TF32.
-EXACT_F32 = "f32 exact"
 
 
 @dataclass(frozen=True)
@@ -214,7 +217,15 @@ class Pipeline:
 
 @dataclass(frozen=True, kw_only=True)
 class Ledger:
-    """The work and the memory of one GPU in one step. Its amounts are numbers, or arrays over a grid of layouts."""
+    """The work and the memory of one GPU in one step. Its amounts are numbers, or arrays over a grid of layouts.
+
+    Attributes:
+        source: What filled it: the formulas, the `host` or the `cuda` compiler, or a user's HLO `file`.
+        transfers: Copies to and from host memory, for offloading.
+        host_bytes: The bytes that are offloaded.
+        unknown: Work that could not be counted, which makes the totals lower bounds.
+        replicated: Large arguments that every GPU along some axes holds in full.
+    """
 
     source: Literal["formula", "host", "cuda", "file"]
     mesh: dict[str, Amount]  # axis sizes, outermost first; they multiply to the GPU count

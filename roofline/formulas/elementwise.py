@@ -1,4 +1,9 @@
-"""The step's memory-bound kernels: elementwise operations, copies and casts."""
+"""The memory-bound kernels between the matmuls, counted as passes over their tensors once XLA has fused them.
+
+    bytes of a kernel = elements of its tensor × passes × bytes of an activation
+
+The factors follow the HBM traffic of the compiled step, and docs/internals/constants.md lists them.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,141 +18,7 @@ from ..workload.models.layers import ExpertMlp, GroupedHeads, LatentHeads, Linea
 from .memory import saved_bytes
 from .share import PerGpu, Sublayer
 
-# The kernels that only move or convert values: a compiled loop's stacks, fp8 casts, and frozen weights' decoding.
-
-
-STACKING = "saved activations"
-
-
-def copies(local: PerGpu) -> Iterator[Kernel]:
-    """Yields these kernels for every sublayer. An eager stack has no loop to copy into and out of."""
-    compiled = not local.stack.eager
-    for block in local.blocks:
-        if local.job.quantized:
-            yield from _casts(local, block)
-        fused_into_casts = compiled and local.job.quantized
-        if local.job.frozen_dtype in FROZEN_FORMATS and not fused_into_casts:
-            yield from _decoding(local, block)
-        if compiled:
-            yield from _weight_slices(local, block)
-            yield from _stacking(local, block)
-            yield from _unfused_passes(local, block)
-        if compiled and block.routed and local.job.ep_kernel != "all_gather":
-            yield from _reordering(local, block)
-
-
-def _weight_slices(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
-    """A compiled loop over layers slices its weights out of a stack, which under `zero` 3 is of master weights."""
-    job, layout, stored = local.job, local.layout, block.stored
-    shards = np.where(layout.zero == 2, 1, local.shards(block.routed)[0])
-    read_bytes = np.where(layout.zero == 3, STATE_BYTES[job.master_dtype], job.itemsize)
-    decoded_in_place = job.frozen_dtype in FROZEN_FORMATS and shards == 1
-    frozen_traffic = np.where(decoded_in_place, 0, 2 * stored.frozen_bytes)
-    traffic = (stored.trained * (read_bytes + job.itemsize) + frozen_traffic) / shards
-    # Where the GPUs do not divide a matrix, its padding is cut off in each pass, and added to its gradient.
-    inputs, outputs = block.local(block.matrices[-1])
-    padded = (shards > 1) & (block.copies * inputs * outputs % local.owners(block.routed) > 0)
-    unpadding = padded * (2 * job.itemsize * stored.trained)
-    if job.quantized:  # the casts read the weights where they lie, so only a slice that travels is made
-        traffic, unpadding = traffic * (shards > 1), 0
-    arrays = len(block.matrices)
-    sliced = Kernel(name="weight slices", count=block.runs * arrays, bytes=(traffic + unpadding) / arrays)
-    yield sliced
-    yield sliced.changed(phase="backward", bytes=(traffic + 2 * unpadding) / arrays)
-
-
-def _stacking(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
-    """The loop fills a stack with what it saves. A loop around it, over periods or ticks, stacks those stacks."""
-    layer_input = local.residual_tokens * local.model.d_model * local.job.itemsize if block.mixer else 0
-    saved = saved_bytes(local, block) + layer_input
-    outer_loops = (len(local.model.order.period) > 1) + 1 * local.layout.spmd_pipeline
-    # A stack is cleared, and values are rounded, read and written. Backward, an inner stack is copied out first.
-    yield Kernel(name=STACKING, count=block.runs, bytes=saved * (4 + 3 * outer_loops))
-    yield Kernel(name=STACKING, phase="backward", count=block.runs, bytes=saved * (1 + 2 * outer_loops))
-
-
-def _unfused_passes(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
-    """XLA reads a gradient again to sum it for a bias. With no RoPE to do so, it also copies the heads apart."""
-    job = local.job
-    for matrix in block.matrices:
-        if matrix.bias and not job.lora:
-            read_bytes = local.output_elements(block, matrix) * job.itemsize
-            yield Kernel(name="bias gradients", phase="backward", count=block.runs, bytes=read_bytes)
-        if matrix.kept_as == "qkv" and local.model.positions:
-            copied_bytes = local.output_elements(block, matrix) * job.itemsize
-            split = Kernel(name="heads set apart", count=block.runs, bytes=2 * copied_bytes)
-            yield split
-            yield split.changed(phase="recompute", count=block.runs * ~local.keeps["qkv"])
-            yield split.changed(phase="backward")
-
-
-def _reordering(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
-    """The slots travel by GPU and are multiplied by expert, so XLA copies them between the two orders."""
-    travels = local.layout.ep > 1
-    slot_bytes = local.slots * local.model.experts * local.model.d_model * local.job.itemsize
-    copy = Kernel(name="slot reordering", bytes=2 * slot_bytes, count=2 * block.runs * travels * (block.copies > 1))
-    yield copy
-    yield copy.changed(phase="recompute", count=copy.count * ~local.keeps["elementwise"])
-    yield copy.changed(phase="backward", count=1.5 * copy.count)
-
-
-class _Casts(NamedTuple):
-    """The bytes that quantizing moves in one phase, for each element of a matrix's input, output and weights."""
-
-    input: float
-    output: float = 0
-    weight: float = 0
-
-
-# A hand-written kernel reads an operand and writes it as one byte. Its largest value comes from the kernel before.
-_FUSED_CASTS: dict[Phase, _Casts] = {
-    "forward": _Casts(3, weight=3),
-    "recompute": _Casts(3, weight=3),
-    "backward": _Casts(0, output=3),
-}
-# XLA reads an operand for its largest value too, and casts the weights again for the backward pass.
-_COMPILED_CASTS: dict[Phase, _Casts] = {
-    "forward": _Casts(3.5, weight=5),
-    "recompute": _Casts(2),
-    "backward": _Casts(2, output=4, weight=5),
-}
-
-
-def _casts(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
-    """Blocks lie along the contraction, so a block-scaled operand is written twice: by rows and by columns."""
-    matrices, operands = list(filter(local.quantizes, block.matrices)), local.job.operands
-    if not matrices:
-        return
-    inputs = sum(local.input_elements(block, matrix) for matrix in matrices)
-    outputs = sum(local.output_elements(block, matrix) for matrix in matrices)
-    eager = local.stack.eager
-    fused = eager or bool(operands.block)  # JAX trainers get block scaling from Transformer Engine's kernels
-    weights = block.params / (local.microbatches if eager else 1)  # eager stacks cast them for the first one only
-    kernels = len(matrices) * (2 if fused else 4)
-    over_one_byte = (2 + 2 * operands.weight_itemsize) / 3 if operands.block else 1
-    for phase, casts in (_FUSED_CASTS if fused else _COMPILED_CASTS).items():
-        traffic = casts.input * inputs + casts.output * outputs + casts.weight * weights
-        if phase == "backward" and not fused:  # a gradient is scaled in a pass of its own before it is scattered
-            traffic = traffic + 4 * block.stored.trained * (local.scatters & (local.shards(block.routed)[0] > 1))
-        if operands.dtype == "s8":  # each product's 32-bit sums are read and scaled
-            traffic = traffic + 4 * (inputs + weights if phase == "backward" else outputs)
-        if local.job.lora and not fused:  # adapters read the saved input, which is widened for them
-            traffic = traffic + 3 * inputs
-        count = block.runs * kernels * (~local.keeps["elementwise"] if phase == "recompute" else 1)
-        size, name = traffic * (over_one_byte / kernels), f"{block.name} {local.job.precision} casts"
-        yield Kernel(name=name, phase=phase, count=count, bytes=size, flops=size, fused=True)
-
-
-def _decoding(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
-    """A narrow matrix is written out in the activations' dtype before its forward and its backward products."""
-    job = local.job
-    for matrix in filter(job.is_narrow, block.matrices):
-        inputs, outputs = block.local(matrix)
-        weights = block.copies * inputs * outputs
-        traffic = weights * (FROZEN_FORMATS[job.frozen_dtype].weight_itemsize + job.itemsize)
-        decoded = Kernel(name=f"{matrix.name} decoding", count=block.runs, bytes=traffic, flops=2 * weights)
-        yield decoded
-        yield decoded.changed(phase="backward")
+STACKING = "saved activations"  # the kernels that fill and read a loop's stacks
 
 
 class ElementCost(NamedTuple):
@@ -189,6 +60,28 @@ ROUTING = ElementCost(forward=8, backward=4, kernels=16)
 ADAPTER_SUM = ElementCost(forward=1, backward=1, kernels=1, flops=1)
 
 Operation = tuple[str, ElementCost, Amount]  # with the elements of its tensor
+
+
+class _Casts(NamedTuple):
+    """The bytes that quantizing moves in one phase, for each element of a matrix's input, output and weights."""
+
+    input: float
+    output: float = 0
+    weight: float = 0
+
+
+# A hand-written kernel reads an operand and writes it as one byte. Its largest value comes from the kernel before.
+_FUSED_CASTS: dict[Phase, _Casts] = {
+    "forward": _Casts(3, weight=3),
+    "recompute": _Casts(3, weight=3),
+    "backward": _Casts(0, output=3),
+}
+# XLA reads an operand for its largest value too, and casts the weights again for the backward pass.
+_COMPILED_CASTS: dict[Phase, _Casts] = {
+    "forward": _Casts(3.5, weight=5),
+    "recompute": _Casts(2),
+    "backward": _Casts(2, output=4, weight=5),
+}
 
 
 def elementwise(local: PerGpu) -> Iterator[Kernel]:
@@ -309,3 +202,112 @@ def _adapter_sums(local: PerGpu, block: Sublayer) -> Iterator[Operation]:
         if adapters := local.job.adapters(matrix):
             outputs = sum(block.local(adapter.expand)[1] for adapter in adapters)
             yield f"{matrix.name} adapter sum", ADAPTER_SUM, block.copies * local.rows(block, matrix) * outputs
+
+
+def copies(local: PerGpu) -> Iterator[Kernel]:
+    """Yields the kernels that only move or convert values: a compiled loop's stacks, quantizing, and dequantizing."""
+    compiled = not local.stack.eager
+    for block in local.blocks:
+        if local.job.quantized:
+            yield from _casts(local, block)
+        fused_into_casts = compiled and local.job.quantized
+        if local.job.frozen_dtype in FROZEN_FORMATS and not fused_into_casts:
+            yield from _decoding(local, block)
+        if compiled:
+            yield from _weight_slices(local, block)
+            yield from _stacking(local, block)
+            yield from _unfused_passes(local, block)
+        if compiled and block.routed and local.job.ep_kernel != "all_gather":
+            yield from _reordering(local, block)
+
+
+def _weight_slices(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
+    """A compiled loop over layers slices its weights out of a stack, which under `zero` 3 is of master weights."""
+    job, layout, stored = local.job, local.layout, block.stored
+    shards = np.where(layout.zero == 2, 1, local.shards(block.routed)[0])
+    read_bytes = np.where(layout.zero == 3, STATE_BYTES[job.master_dtype], job.itemsize)
+    decoded_in_place = job.frozen_dtype in FROZEN_FORMATS and shards == 1
+    frozen_traffic = np.where(decoded_in_place, 0, 2 * stored.frozen_bytes)
+    traffic = (stored.trained * (read_bytes + job.itemsize) + frozen_traffic) / shards
+    # Where the GPUs do not divide a matrix, its padding is cut off in each pass, and added to its gradient.
+    inputs, outputs = block.local(block.matrices[-1])
+    padded = (shards > 1) & (block.copies * inputs * outputs % local.owners(block.routed) > 0)
+    unpadding = padded * (2 * job.itemsize * stored.trained)
+    if job.quantized:  # the casts read the weights where they lie, so only a slice that travels is made
+        traffic, unpadding = traffic * (shards > 1), 0
+    arrays = len(block.matrices)
+    sliced = Kernel(name="weight slices", count=block.runs * arrays, bytes=(traffic + unpadding) / arrays)
+    yield sliced
+    yield sliced.changed(phase="backward", bytes=(traffic + 2 * unpadding) / arrays)
+
+
+def _stacking(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
+    """The loop fills a stack with what it saves. A loop around it, over periods or ticks, stacks those stacks."""
+    layer_input = local.residual_tokens * local.model.d_model * local.job.itemsize if block.mixer else 0
+    saved = saved_bytes(local, block) + layer_input
+    outer_loops = (len(local.model.order.period) > 1) + 1 * local.layout.spmd_pipeline
+    # A stack is cleared, and values are rounded, read and written. Backward, an inner stack is copied out first.
+    yield Kernel(name=STACKING, count=block.runs, bytes=saved * (4 + 3 * outer_loops))
+    yield Kernel(name=STACKING, phase="backward", count=block.runs, bytes=saved * (1 + 2 * outer_loops))
+
+
+def _unfused_passes(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
+    """XLA reads a gradient again to sum it for a bias. With no RoPE to do so, it also copies the heads apart."""
+    job = local.job
+    for matrix in block.matrices:
+        if matrix.bias and not job.lora:
+            read_bytes = local.output_elements(block, matrix) * job.itemsize
+            yield Kernel(name="bias gradients", phase="backward", count=block.runs, bytes=read_bytes)
+        if matrix.kept_as == "qkv" and local.model.positions:
+            copied_bytes = local.output_elements(block, matrix) * job.itemsize
+            split = Kernel(name="heads set apart", count=block.runs, bytes=2 * copied_bytes)
+            yield split
+            yield split.changed(phase="recompute", count=block.runs * ~local.keeps["qkv"])
+            yield split.changed(phase="backward")
+
+
+def _reordering(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
+    """The slots travel by GPU and are multiplied by expert, so XLA copies them between the two orders."""
+    travels = local.layout.ep > 1
+    slot_bytes = local.slots * local.model.experts * local.model.d_model * local.job.itemsize
+    copy = Kernel(name="slot reordering", bytes=2 * slot_bytes, count=2 * block.runs * travels * (block.copies > 1))
+    yield copy
+    yield copy.changed(phase="recompute", count=copy.count * ~local.keeps["elementwise"])
+    yield copy.changed(phase="backward", count=1.5 * copy.count)
+
+
+def _casts(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
+    """Blocks lie along the contraction, so a block-scaled operand is written twice: by rows and by columns."""
+    matrices, operands = list(filter(local.quantizes, block.matrices)), local.job.operands
+    if not matrices:
+        return
+    inputs = sum(local.input_elements(block, matrix) for matrix in matrices)
+    outputs = sum(local.output_elements(block, matrix) for matrix in matrices)
+    eager = local.stack.eager
+    fused = eager or bool(operands.block)  # JAX trainers get block scaling from Transformer Engine's kernels
+    weights = block.params / (local.microbatches if eager else 1)  # eager stacks cast them for the first one only
+    kernels = len(matrices) * (2 if fused else 4)
+    over_one_byte = (2 + 2 * operands.weight_itemsize) / 3 if operands.block else 1
+    for phase, casts in (_FUSED_CASTS if fused else _COMPILED_CASTS).items():
+        traffic = casts.input * inputs + casts.output * outputs + casts.weight * weights
+        if phase == "backward" and not fused:  # a gradient is scaled in a pass of its own before it is scattered
+            traffic = traffic + 4 * block.stored.trained * (local.scatters & (local.shards(block.routed)[0] > 1))
+        if operands.dtype == "s8":  # each product's 32-bit sums are read and scaled
+            traffic = traffic + 4 * (inputs + weights if phase == "backward" else outputs)
+        if local.job.lora and not fused:  # adapters read the saved input, which is widened for them
+            traffic = traffic + 3 * inputs
+        count = block.runs * kernels * (~local.keeps["elementwise"] if phase == "recompute" else 1)
+        size, name = traffic * (over_one_byte / kernels), f"{block.name} {local.job.precision} casts"
+        yield Kernel(name=name, phase=phase, count=count, bytes=size, flops=size, fused=True)
+
+
+def _decoding(local: PerGpu, block: Sublayer) -> Iterator[Kernel]:
+    """A narrow matrix is written out in the activations' dtype before its forward and its backward products."""
+    job = local.job
+    for matrix in filter(job.is_narrow, block.matrices):
+        inputs, outputs = block.local(matrix)
+        weights = block.copies * inputs * outputs
+        traffic = weights * (FROZEN_FORMATS[job.frozen_dtype].weight_itemsize + job.itemsize)
+        decoded = Kernel(name=f"{matrix.name} decoding", count=block.runs, bytes=traffic, flops=2 * weights)
+        yield decoded
+        yield decoded.changed(phase="backward")

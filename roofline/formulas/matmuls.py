@@ -1,4 +1,7 @@
-"""The step's compute-heavy kernels: weight matmuls, and softmax or linear attention."""
+"""The matmuls and attention kernels of a training step. Each forward product brings those of its gradients with it.
+
+A batch of b products of [m, k] by [k, n] takes 2 b m n k FLOPs, and reads and writes each of its three arrays once.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +16,7 @@ from ..workload.schedules import ceil_div
 from .share import PerGpu, Sublayer
 
 Shape = tuple[Amount, Amount, Amount, Amount]  # batch, m, n, k
+INDEX_BYTES = 4  # of the position of a chosen key
 
 
 def matmuls(local: PerGpu) -> Iterator[Kernel]:
@@ -119,9 +123,6 @@ def _head(local: PerGpu) -> Iterator[Kernel]:
 # The kernels between each mixer's projections: fused or naive softmax attention, its indexer, and linear attention.
 
 
-INDEX_BYTES = 4  # of the position of a chosen key
-
-
 def cores(local: PerGpu) -> Iterator[Kernel]:
     """Yields the kernels of every mixer, in all phases."""
     for block in local.blocks:
@@ -176,8 +177,10 @@ def _ring_sums(local: PerGpu, block: Sublayer, mixer: GroupedHeads | LatentHeads
     gradients = local.tokens * (heads * mixer.qk_dim + kv_heads * (mixer.qk_dim + mixer.head_dim))
     sum_bytes = 3 * local.job.itemsize
     yield from _going_forward(local, block, Kernel(name="ring sums", bytes=sum_bytes * outputs, flops=outputs), hops)
-    each = gradients / 3
-    yield Kernel(name="ring sums", phase="backward", count=3 * block.runs * hops, bytes=sum_bytes * each, flops=each)
+    elements = gradients / 3
+    yield Kernel(
+        name="ring sums", phase="backward", count=3 * block.runs * hops, bytes=sum_bytes * elements, flops=elements
+    )
 
 
 def _naive(local: PerGpu, block: Sublayer, mixer: GroupedHeads | LatentHeads) -> Iterator[Kernel]:

@@ -1,4 +1,9 @@
-"""What a GPU holds at the peak of a step, by part."""
+"""The bytes that a GPU holds at the peak of a step, by part.
+
+weights, optimizer, gradients = parameters on the GPU × bytes of each, over the GPUs that shard them
+activations = what activation checkpointing keeps of a layer × layers on the stage × microbatches in flight
+workspace = one layer's recomputed values, gathered weights and gradients; and the logits
+"""
 
 from functools import reduce
 
@@ -110,7 +115,7 @@ def _layer_state(local: PerGpu, *, leading: bool) -> Held:
     """The state of the mean leading layer, or of the mean layer among the others."""
     model = local.model
     layers = model.order.leading_layers if leading else model.layers - model.order.leading_layers
-    kept = [local.job.stored_vectors(model.layer_vector_params), Stored()]
+    kept = {False: local.job.stored_vectors(model.layer_vector_params), True: Stored()}
     for block in local.blocks:
         kept[block.routed] += block.stored * ((block.leading if leading else block.layers - block.leading) / layers)
     states = [_state(local, kept[routed], routed=routed) for routed in local.kinds]

@@ -22,7 +22,7 @@ from ..workload.schedules import ceil_div, ticks
 class Sublayer:
     """A kind of sublayer, with its matrices as a GPU holds them when they are gathered.
 
-    A mixture is two of these: `mixture`, for the router and the shared MLP, and `experts`.
+    An MoE layer is two of these: `mixture`, for the router and the shared MLP, and `experts`.
     """
 
     name: str
@@ -39,7 +39,7 @@ class Sublayer:
 
     @property
     def routed(self) -> bool:
-        """Whether these are a mixture's routed experts."""
+        """Whether these are an MoE layer's routed experts."""
         return self.name == "experts"
 
     @property
@@ -326,27 +326,28 @@ class PerGpu:
         return shards * np.where(self.layout.zero == 1, replicas, 1)
 
     @cached_property
-    def _group_sizes(self) -> list[tuple[Amount, Amount]]:
-        return [(shards.size, replicas.size) for shards, replicas in self.weight_groups]
+    def _group_sizes(self) -> dict[bool, tuple[Amount, Amount]]:
+        return {routed: (shards.size, replicas.size) for routed, (shards, replicas) in self.weight_groups.items()}
 
     @cached_property
-    def weight_groups(self) -> list[tuple[Strided, Strided]]:
-        """For dense weights and then experts: the shards, along fsdp and cp, and the replicas, along dp, cp and tp."""
-        layout, groups = self.layout, []
+    def weight_groups(self) -> dict[bool, tuple[Strided, Strided]]:
+        """By whether the weights are routed experts': their shards, along fsdp and cp, and replicas, along dp, cp and tp."""
+        layout, groups = self.layout, {}
         for routed in self.kinds:
             along = layout.expert_groups if routed else layout.groups
-            fsdp, dp, (cp, stride), *tp = along("fsdp", "dp", "cp", *["tp"] * routed).dims
+            fsdp, dp, (cp, stride), *tp = along("fsdp", "dp", "cp", *(["tp"] if routed else [])).dims
             spanned = np.where(layout.zero >= 2, cp, 1) if self.stack.fsdp_spans_cp and np.any(cp > 1) else 1
-            groups.append((Strided((fsdp, (spanned, stride))), Strided((dp, (cp // spanned, stride), *tp))))
+            groups[routed] = Strided((fsdp, (spanned, stride))), Strided((dp, (cp // spanned, stride), *tp))
         return groups
 
     @cached_property
-    def stage(self) -> list[Stored]:
-        """What the mean stage keeps for its dense weights and then its experts, before data parallelism shards it."""
+    def stage(self) -> dict[bool, Stored]:
+        """What the mean stage keeps before data parallelism shards it, by whether the weights are routed experts'."""
         job, model = self.job, self.model
         tables = self.table * (1 if model.tied else 2) + job.stored_table(model.positions)
         vectors = job.stored_vectors(model.layer_vector_params) * self.layers_held
-        kept = [tables * (1 / self.layout.pp) + vectors + job.stored_vectors(model.norm_params), Stored()]
+        dense = tables * (1 / self.layout.pp) + vectors + job.stored_vectors(model.norm_params)
+        kept = {False: dense, True: Stored()}
         for block in self.blocks:
             kept[block.routed] += block.stored * block.held
         return kept

@@ -19,7 +19,93 @@ from .share import PerGpu, with_usual_settings
 from .traffic import activation_traffic, traffic
 from .update import update_kernels, update_workspace
 
-# Settings that change how a program is run and not what it computes, applied to a ledger from any source.
+T = TypeVar("T")
+_PLAIN = frozenset({str, int, float, bool, type(None)})
+_NUMPY = (np.ndarray, np.generic)
+_shared_groups = lru_cache(Strided)  # the pricer computes the rates of each object once
+
+
+def formula_ledger(job: Job, layout: Layout, stack: str | Stack = "jax") -> Ledger:
+    """Returns what one GPU does in one training step, counted by formulas and without JAX.
+
+    Args:
+        job: What is trained.
+        layout: How it is sharded. It is not checked: `workload.rules.check_layout` does that.
+        stack: The training software, whose facts decide what is fused, saved and sent.
+
+    Returns:
+        A ledger in plain Python numbers: FLOPs, bytes, and runs a step.
+    """
+    ledger = grid_ledger(job, layout, load_stack(stack))
+    collectives = tuple(on_its_own_axes(move, layout) for move in ledger.collectives if move.bytes)
+    return plain(replace(ledger, collectives=collectives))
+
+
+def grid_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
+    """Returns a ledger of arrays. It has every entry that some layout needs; the others count it zero times."""
+    local = PerGpu(job, layouts, stack)
+    return _with_memory(_work(local), local)
+
+
+def work_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
+    """Returns a grid's kernels and collectives without its memory. The layouts must offload nothing."""
+    return with_runtime(_work(PerGpu(job, layouts, stack)), job, layouts, stack)
+
+
+def _work(local: PerGpu) -> Ledger:
+    kernels = (kernel for work in (matmuls, cores, elementwise, loss, copies, update_kernels) for kernel in work(local))
+    return Ledger(
+        source="formula",
+        mesh=local.layout.mesh,
+        kernels=tuple(kernel for kernel in kernels if np.count_nonzero(kernel.count)),
+        collectives=tuple(
+            move for move in traffic(local) if np.count_nonzero(move.count) and np.count_nonzero(move.groups.size > 1)
+        ),
+        pipeline=local.pipeline,
+    )
+
+
+def held_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
+    """Returns a grid's memory alone, which is much quicker to work out than its work."""
+    local = PerGpu(job, layouts, stack)
+    return _with_memory(Ledger(source="formula", mesh=layouts.mesh, pipeline=local.pipeline), local)
+
+
+def _with_memory(ledger: Ledger, local: PerGpu) -> Ledger:
+    """The peak lies in the backward pass, unless the work between steps needs more than what is left to it."""
+    ledger = with_runtime(replace(ledger, memory=memory(local)), local.job, local.layout, local.stack)
+    held, between_steps = ledger.memory, update_workspace(local)
+    if not np.any(between_steps):
+        return ledger
+    return replace(
+        ledger, memory=held | {"workspace": np.maximum(held["workspace"], between_steps - held["activations"])}
+    )
+
+
+def on_its_own_axes(collective: Collective, layout: Layout) -> Collective:
+    """Leaves out the axes along which its groups have one member, and puts the others in mesh order."""
+    if "ep" in collective.axes or not isinstance(collective.groups, Strided):
+        return collective
+    sizes = {axis: size for axis, (size, _) in zip(collective.axes, collective.groups.dims, strict=True)}
+    return collective.changed(axes=tuple(axis for axis in layout.order if sizes.get(axis, 1) > 1))
+
+
+def plain(value: T) -> T:
+    """Returns a ledger, or any part of one, with Python's own numbers in place of NumPy's."""
+    result: Any = value
+    if isinstance(value, Work):
+        result = value.changed(**{name: plain(item) for name, item in vars(value).items() if type(item) not in _PLAIN})
+    elif isinstance(value, _NUMPY):
+        result = value.item()
+    elif isinstance(value, tuple):
+        result = tuple([item if type(item) in _PLAIN else plain(item) for item in value])
+    elif isinstance(value, Strided):
+        result = _shared_groups(plain(value.dims))
+    elif isinstance(value, dict):
+        result = {key: plain(item) for key, item in value.items()}
+    elif hasattr(value, "__dataclass_fields__"):
+        result = type(result)(**{name: plain(getattr(value, name)) for name in result.__dataclass_fields__})
+    return result
 
 
 def with_runtime(ledger: Ledger, job: Job, layout: Layout, stack: str | Stack = "jax") -> Ledger:
@@ -79,7 +165,7 @@ def _with_twin_stages(ledger: Ledger, job: Job, layout: Layout) -> Ledger:
     """Under DualPipe a GPU gathers and reduces for two stages, and each stage's two holders sum their gradients."""
     dual = ledger.pipeline.dual
     twice = (
-        each.changed(count=each.count * (1 + dual)) if each.part == "step" else each for each in ledger.collectives
+        move.changed(count=move.count * (1 + dual)) if move.part == "step" else move for move in ledger.collectives
     )
     replicas = np.where(layout.zero == 1, 1, layout.dp * layout.cp)
     twins = Collective(
@@ -147,96 +233,10 @@ def _offload_activations(ledger: Ledger, layout: Layout) -> Ledger:
     return _moved(ledger, "activations", leaves * offloads, [saved, returned])
 
 
-T = TypeVar("T")
-_PLAIN = frozenset({str, int, float, bool, type(None)})
-
-
-def grid_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
-    """Returns a ledger of arrays. It has every entry that some layout needs; the others count it zero times."""
-    local = PerGpu(job, layouts, stack)
-    return _with_memory(_work(local), local)
-
-
-def work_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
-    """Returns a grid's kernels and collectives without its memory. The layouts must offload nothing."""
-    return with_runtime(_work(PerGpu(job, layouts, stack)), job, layouts, stack)
-
-
-def _work(local: PerGpu) -> Ledger:
-    kernels = (kernel for work in (matmuls, cores, elementwise, loss, copies, update_kernels) for kernel in work(local))
-    return Ledger(
-        source="formula",
-        mesh=local.layout.mesh,
-        kernels=tuple(kernel for kernel in kernels if np.count_nonzero(kernel.count)),
-        collectives=tuple(
-            each for each in traffic(local) if np.count_nonzero(each.count) and np.count_nonzero(each.groups.size > 1)
-        ),
-        pipeline=local.pipeline,
-    )
-
-
-def held_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
-    """Returns a grid's memory alone, which is much quicker to work out than its work."""
-    local = PerGpu(job, layouts, stack)
-    return _with_memory(Ledger(source="formula", mesh=layouts.mesh, pipeline=local.pipeline), local)
-
-
-def _with_memory(ledger: Ledger, local: PerGpu) -> Ledger:
-    """The peak lies in the backward pass, unless the work between steps needs more than what is left to it."""
-    ledger = with_runtime(replace(ledger, memory=memory(local)), local.job, local.layout, local.stack)
-    held, between_steps = ledger.memory, update_workspace(local)
-    if not np.any(between_steps):
-        return ledger
-    return replace(
-        ledger, memory=held | {"workspace": np.maximum(held["workspace"], between_steps - held["activations"])}
-    )
-
-
-def formula_ledger(job: Job, layout: Layout, stack: str | Stack = "jax") -> Ledger:
-    """Returns one layout's ledger on a software stack, in plain Python numbers."""
-    ledger = grid_ledger(job, layout, load_stack(stack))
-    collectives = tuple(on_its_own_axes(each, layout) for each in ledger.collectives if each.bytes)
-    return plain(replace(ledger, collectives=collectives))
-
-
-def on_its_own_axes(collective: Collective, layout: Layout) -> Collective:
-    """Leaves out the axes along which its groups have one member, and puts the others in mesh order."""
-    if "ep" in collective.axes or not isinstance(collective.groups, Strided):
-        return collective
-    sizes = {axis: size for axis, (size, _) in zip(collective.axes, collective.groups.dims, strict=True)}
-    return collective.changed(axes=tuple(axis for axis in layout.order if sizes.get(axis, 1) > 1))
-
-
-def plain(value: T) -> T:
-    """Returns a ledger, or any part of one, with Python's own numbers in place of NumPy's."""
-    if type(value) in _PLAIN:
-        return value
-    result: Any = value
-    if isinstance(value, np.ndarray | np.generic):
-        result = value.item()
-    elif isinstance(value, Work):
-        result = value.changed(**{name: plain(item) for name, item in vars(value).items() if type(item) not in _PLAIN})
-    elif isinstance(value, Strided):
-        result = _one_of_each(plain(value.dims))
-    elif isinstance(value, tuple):
-        result = tuple(map(plain, value))
-    elif isinstance(value, dict):
-        result = {key: plain(item) for key, item in value.items()}
-    elif hasattr(value, "__dataclass_fields__"):
-        result = type(result)(**{name: plain(getattr(value, name)) for name in result.__dataclass_fields__})
-    return result
-
-
-_one_of_each = lru_cache(Strided)  # the pricer works out the rates of each object once
-
-
-# One forward pass, for work that has no backward pass. It is the training step's own, with other counts.
-
-
 def forward_pass(local: PerGpu) -> tuple[list[Kernel], list[Collective]]:
     """Returns the kernels and the collectives that take tokens to their logits.
 
-    They leave out what lies between each mixer's projections, which `mixing.core` gives for whole sequences.
+    They leave out what lies between each mixer's projections, which `matmuls.core` gives for whole sequences.
     """
     kernels = [kernel for kernel in (*matmuls(local), *elementwise(local)) if kernel.phase == "forward"]
     return kernels, [collective for collective in activation_traffic(local) if collective.phase == "forward"]

@@ -1,4 +1,7 @@
-"""The step's collectives, for data, tensor, context, expert and pipeline parallelism."""
+"""The collectives of a training step, for each kind of parallelism in turn: data, tensor, context, expert, pipeline.
+
+An entry's `bytes` is its full buffer, and its `axes` name its groups' dimensions one for one, except for `ep`.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,13 +18,46 @@ from .matmuls import INDEX_BYTES
 from .share import PerGpu, Sublayer
 from .update import update_traffic
 
-# How a collective is described, and what the backward pass makes of it.
-
-
 Runs = Iterable[tuple[Phase, Amount]]  # how often something runs going forward, by phase
 
 # Autodiff turns each collective into its transpose.
 TRANSPOSE = {"all-gather": "reduce-scatter", "reduce-scatter": "all-gather"}
+
+
+# XLA joins gathers, and scatters, until their results fill its threshold of 1 MiB as far as whole arrays can.
+JOINED_BYTES = 0.75 * 2**20
+JOINED_UP_TO_BYTES = 32 * 2**20  # a larger buffer's latency does not matter
+
+
+LOSS_STATISTICS = 3  # each token's largest logit, its sum of exponentials and its target's logit
+
+
+def traffic(local: PerGpu) -> Iterator[Collective]:
+    """Yields every collective of a training step."""
+    layout = local.layout
+    if np.count_nonzero(local.shards(routed=False)[0] > 1):
+        yield from for_each_use(local)
+    yield from once_a_step(local)
+    yield from activation_traffic(local)
+    if np.count_nonzero(layout.tp > 1):
+        yield loss_statistics(local)
+        yield unsplit_gradients(local)
+    if np.count_nonzero(layout.spmd_pipeline):
+        yield from ends(local)
+    yield from update_traffic(local)
+
+
+def activation_traffic(local: PerGpu) -> Iterator[Collective]:
+    """Yields the collectives that move activations and their gradients."""
+    layout = local.layout
+    if np.count_nonzero(layout.tp > 1):
+        yield from tensor_exchanges(local)
+    if np.count_nonzero(layout.cp > 1):
+        yield from context_exchanges(local)
+    if local.model.moe_layers:
+        yield from expert_exchanges(local)
+    if np.count_nonzero(layout.pp > 1):
+        yield from hops(local)
 
 
 def move(
@@ -68,11 +104,6 @@ def reduction(local: PerGpu, gather: Collective, kind: str, params: Amount, coun
 # The traffic of data parallelism: weights are gathered, and the gradients of those that are trained are summed.
 
 
-# XLA joins gathers, and scatters, until their results fill its threshold of 1 MiB as far as whole arrays can.
-JOINED_BYTES = 0.75 * 2**20
-JOINED_UP_TO_BYTES = 32 * 2**20  # a larger buffer's latency does not matter
-
-
 def tables(local: PerGpu) -> list[tuple[str, Part, Stored]]:
     """Returns the name, the part of the step and the weights of the embedding and of the head."""
     positions = local.job.stored_table(local.model.positions)
@@ -106,11 +137,11 @@ def for_each_use(local: PerGpu) -> Iterator[Collective]:
 def _buffers(local: PerGpu, block: Sublayer) -> tuple[Amount, Amount]:
     """The collectives that gather one sublayer's weights, and those that scatter its gradients."""
     job = local.job
-    trained = [each for matrix in block.matrices for each in job.trained_matrices(matrix)]
+    trained = [own for matrix in block.matrices for own in job.trained_matrices(matrix)]
     if local.stack.eager:  # a dense layer's two sublayers travel as one buffer
         buffers = 1 if local.model.moe_layers else 1 / 2
         return buffers, buffers * bool(trained)
-    sizes = [block.copies * math.prod(block.local(each)) * job.itemsize for each in trained]
+    sizes = [block.copies * math.prod(block.local(own)) * job.itemsize for own in trained]
     shards = local.shards(block.routed)[0]
     frozen = sum(not job.trains(matrix) for matrix in block.matrices)
     pieces = [np.where(size <= JOINED_UP_TO_BYTES, size / shards, size) for size in sizes]
@@ -177,9 +208,6 @@ def unsplit_gradients(local: PerGpu) -> Collective:
 # The traffic of tensor parallelism, into and out of each block.
 
 
-LOSS_STATISTICS = 3  # each token's largest logit, its sum of exponentials and its target's logit
-
-
 def tensor_exchanges(local: PerGpu) -> Iterator[Collective]:
     """Yields the collectives around every tensor-parallel block, the embedding and the head."""
     stream = local.tokens * local.model.d_model
@@ -200,7 +228,7 @@ def tensor_exchanges(local: PerGpu) -> Iterator[Collective]:
         if isinstance(block.kind, LatentHeads) and block.kind.indexer:
             yield from _index_keys(local, block, sum(block.kind.indexer))
     embedded = _leave(local, "embedding", stream, [("forward", local.end_runs)], "embed")
-    yield from (each for each in embedded if each.phase == "forward" or not local.job.lora)
+    yield from (collective for collective in embedded if collective.phase == "forward" or not local.job.lora)
     yield from _enter(local, "head input", stream, local.end_runs, "head")
 
 
@@ -422,31 +450,3 @@ def _fetched(
         yield weights.changed(phase="backward")
     if np.count_nonzero(stored.trained):
         yield reduction(local, weights, "reduce-scatter", stored.trained / shards, count)
-
-
-def traffic(local: PerGpu) -> Iterator[Collective]:
-    """Yields every collective of a training step."""
-    layout = local.layout
-    if np.count_nonzero(local.shards(routed=False)[0] > 1):
-        yield from for_each_use(local)
-    yield from once_a_step(local)
-    yield from activation_traffic(local)
-    if np.count_nonzero(layout.tp > 1):
-        yield loss_statistics(local)
-        yield unsplit_gradients(local)
-    if np.count_nonzero(layout.spmd_pipeline):
-        yield from ends(local)
-    yield from update_traffic(local)
-
-
-def activation_traffic(local: PerGpu) -> Iterator[Collective]:
-    """Yields the collectives that move activations and their gradients."""
-    layout = local.layout
-    if np.count_nonzero(layout.tp > 1):
-        yield from tensor_exchanges(local)
-    if np.count_nonzero(layout.cp > 1):
-        yield from context_exchanges(local)
-    if local.model.moe_layers:
-        yield from expert_exchanges(local)
-    if np.count_nonzero(layout.pp > 1):
-        yield from hops(local)

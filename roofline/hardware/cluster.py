@@ -196,9 +196,6 @@ def _on_its_base(description: dict[str, Any]) -> dict[str, Any]:
     return _merged(_on_its_base(_preset(base)), changes)
 
 
-# The presets behind the names that devices, dumps and clouds give to chips.
-
-
 def preset_named(text: str) -> str | None:
     """Returns the preset of the chip that a device's name or instruction set stands for, or None if there is none.
 

@@ -14,12 +14,10 @@ from .topology import Direct, Level, Switched, Topology
 from .torus import Torus
 from .torus_axes import Pod, Shape, parse_shape, show_shape
 
-# What a cluster file may say.
-
-
 FORMAT = 1
 MAX_FILE_BYTES = 1_000_000
 LARGEST = 1e6  # of any number
+MICRO = 1e-6
 
 # Python's TOML reader takes time and memory in the square of a dotted key's parts. Ours have two at most.
 _MANY_DOTS = re.compile(r"^[^#\n.]*+(?:\.[^#\n.]*+){200}|^[^\n.]*+(?:\.[^\n.]*+){1000}", re.MULTILINE)
@@ -117,9 +115,9 @@ def _wanted_instead(key: str, value: Any, kind: Any) -> str | None:
     if key == "compute_capability":
         return None if re.fullmatch(r"\d{1,2}\.\d", str(value)) else 'a version such as "9.0"'
     if not isinstance(kind, type):
-        return None if type(value) is str and value in kind else "one of " + ", ".join(f'"{each}"' for each in kind)
+        return None if type(value) is str and value in kind else "one of " + ", ".join(f'"{text}"' for text in kind)
     if kind is list:
-        return None if type(value) is list and all(type(each) is str for each in value) else "a list of texts in quotes"
+        return None if type(value) is list and all(type(text) is str for text in value) else "a list of texts in quotes"
     if kind in (str, bool):
         return None if type(value) is kind else "text in quotes" if kind is str else "true or false"
     if type(value) not in (kind, int):
@@ -127,12 +125,6 @@ def _wanted_instead(key: str, value: Any, kind: Any) -> str | None:
     low = 0 if key in _MAY_BE_ZERO else 1 if key == "ratio" or kind is int else 1e-3
     high = 1 if key.endswith("efficiency") else LARGEST
     return None if low <= value <= high else f"from {low:g} to {high:,.0f}, in the unit that the key names"
-
-
-# From the network tables of a checked cluster file to its topology and its levels.
-
-
-MICRO = 1e-6
 
 
 def build_topology(description: dict[str, Any], origin: str) -> Topology:
@@ -157,8 +149,8 @@ def offered_shape(text: object, name: str, pod: Pod) -> Shape:
     if math.prod(shape[sides:]) == 1:  # 2x2 and 2x2x1 are one shape
         shape = (*shape, 1)[:sides]
     if not pod.offers(shape):
-        nearest = " or ".join(f"{show_shape(each)} ({math.prod(each):,} chips)" for each in pod.nearest(shape))
-        more = " For more chips, take several slices." * (math.prod(shape) > pod.chips)
+        nearest = " or ".join(f"{show_shape(near)} ({math.prod(near):,} chips)" for near in pod.nearest(shape))
+        more = " For more chips, take several slices." if math.prod(shape) > pod.chips else ""
         raise InputError(f"{name}={text} is not a slice that these chips come in. Take {nearest}.{more}")
     return shape
 

@@ -11,11 +11,12 @@ import numpy as np
 from ..ledger import Collective, Groups
 from ..units import Amount
 
-# What every form of network answers: where a mesh's devices lie, and which links a collective loads.
-
-
 # The size of each mesh axis, outermost first. Arrays describe many meshes at once, all of one device count.
 Mesh: TypeAlias = Mapping[str, Amount]
+
+
+POINT_TO_POINT = ("collective-permute", "collective-broadcast")
+MOST_IDLE = 0.25  # the share of a domain that a job leaves idle, at most, to cut a mesh axis evenly
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,13 +105,6 @@ class Topology(ABC):
         return domain
 
 
-# A tree of switches: NVLink within a domain, a scale-out network between domains, and any slower levels above.
-
-
-POINT_TO_POINT = ("collective-permute", "collective-broadcast")
-MOST_IDLE = 0.25  # the share of a domain that a job leaves idle, at most, to cut a mesh axis evenly
-
-
 @dataclass(frozen=True)
 class Switched(Topology):
     """Every GPU reaches any other of its domain at its full rate, and devices fill the domains in order."""
@@ -196,12 +190,9 @@ def _keeping_groups_whole(mesh: Mesh, domain: int) -> Amount:
     return np.where(gpus <= domain, gpus, used)
 
 
-# A node with no switch, where each GPU has one link to each of the others, as AMD's Instinct nodes do.
-
-
 @dataclass(frozen=True)
 class Direct(Topology):
-    """A group gets only the links between its own members: a pair has one of the seven in a node of eight.
+    """A node with no switch, as AMD's. A group gets only the links between its members: a pair has one of seven.
 
     Between nodes, it is a tree of switches.
     """

@@ -45,7 +45,7 @@ class OnTorus(Placement):
         self.axes, self.links = axes, (*[levels[0]] * len(axes), levels[1])
         self.per_domain = math.prod(shape)
         sizes, self._mesh_case = _distinct([*mesh.values()] or [1])
-        factors = [assign(tuple(each), slices, shape) for each in np.array(sizes, int).T.tolist()]
+        factors = [assign(tuple(mesh_sizes), slices, shape) for mesh_sizes in np.array(sizes, int).T.tolist()]
         self._names, self._digits = list(mesh), Digits.of(np.array(factors, float).transpose(1, 2, 0))
         self._rings = np.array([[axis.length if axis.wraps else np.inf] for axis in axes])
         self._links = np.array([[axis.link] for axis in axes])
@@ -80,9 +80,9 @@ class OnTorus(Placement):
     def lines(self, groups: Groups) -> list[Line]:
         """Returns how a group of one mesh lies along each physical axis that it uses."""
         ways = self._lie(groups).ways
-        each = zip(self.axes, ways.members.flat, ways.sharing.flat, ways.directions.flat, strict=True)
+        placed = zip(self.axes, ways.members.flat, ways.sharing.flat, ways.directions.flat, strict=True)
         return [
-            Line(axis, members, spacing, directions > 1) for axis, members, spacing, directions in each if members > 1
+            Line(axis, members, spacing, directions > 1) for axis, members, spacing, directions in placed if members > 1
         ]
 
     def physical_axes(self) -> dict[str, dict[str, int]]:
@@ -103,9 +103,9 @@ class OnTorus(Placement):
     def _lie(self, groups: Groups) -> _Lie:
         if id(groups) not in self._lies:  # the groups stay with their entry, so that the id stays theirs
             dims = groups.dims if isinstance(groups, Strided) else ()
-            (meshes, *flat), case = _distinct([self._mesh_case, *(each for dim in dims for each in dim)])
+            (meshes, *flat), case = _distinct([self._mesh_case, *(amount for dim in dims for amount in dim)])
             distinct = Strided(tuple(zip(flat[::2], flat[1::2], strict=True))) if dims else groups
-            members, spans = Digits(*(each[..., meshes] for each in self._digits)).extents(distinct)
+            members, spans = Digits(*(column[..., meshes] for column in self._digits)).extents(distinct)
             slices, members, spans = members[0], members[1:], spans[1:]
             ways = Ways(members, spans / members, 1 + (spans >= self._rings), self._links)
             self._lies[id(groups)] = _Lie(groups, slices, ways, case)
@@ -162,7 +162,7 @@ class Torus(Topology):
         gpus = int(np.max(math.prod(mesh.values())))
         shape, slices, wraps = self.slicing(gpus)
         link = 1 / (2 * len(shape))
-        axes = [Axis(*each, link) for each in zip("xyz", shape, wraps, strict=False)]
+        axes = [Axis(*along, link) for along in zip("xyz", shape, wraps, strict=False)]
         if (cores := self._cores_of(gpus)) > 1:
             axes.append(Axis("core", cores, False, link * cores * CORE_LINK))
         return OnTorus(mesh, levels, tuple(axes), slices)
@@ -206,8 +206,8 @@ class Torus(Topology):
             slices, spare = divmod(chips, math.prod(self.shape))
             return self.shape if not spare and self.slices in (None, slices) else None
         if self.slices or chips <= self.pod.chips:
-            each, spare = divmod(chips, self.slices or 1)
-            return None if spare else self.pod.usual(each)
+            per_slice, spare = divmod(chips, self.slices or 1)
+            return None if spare else self.pod.usual(per_slice)
         # Past one pod, a job takes the fewest slices of whole cubes, none of them under half the largest.
         cubes, spare = divmod(chips, math.prod(self.pod.cube))
         counts = () if spare else range(math.ceil(chips / self.pod.chips), 2 * chips // self.pod.chips + 1)

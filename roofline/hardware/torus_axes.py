@@ -160,7 +160,7 @@ def _on_whole_axes(sizes: Sequence[int], shape: Shape) -> list[Shape] | None:
     """Each mesh axis takes as many whole physical axes as multiply to its size. None if one finds no such axes."""
     assigned, free = [], shape
     for size in sizes:
-        taken = next((each for each in _whole_choices(free) if math.prod(each) == size), None)
+        taken = next((choice for choice in _whole_choices(free) if math.prod(choice) == size), None)
         if taken is None:
             return None
         assigned.append(taken)

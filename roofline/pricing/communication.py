@@ -1,4 +1,14 @@
-"""The time of each collective, and how much of it overlaps with compute."""
+"""The time of each collective on a cluster's network, and how much of it overlaps with kernels.
+
+    collective time = latency + bytes × the largest of (load on a set of links / its bandwidth)
+
+A step is cut into sections, one for each part (layers, embedding, head, once a step) in each phase. Communication
+overlaps only with the kernels of its own section. Communication of T seconds beside W seconds of kernels takes
+
+    W + T − free × hidden,  where hidden = W + T − soft_max(T, W),
+
+so the longer of the two sets the pace, and a share 1 − free of the hidden time still slows the kernels down.
+"""
 
 import math
 from collections import defaultdict
@@ -16,7 +26,11 @@ from ..ledger import Collective, Groups, Ledger, Strided, Work
 from ..units import Amount
 from .kernels import Roofline, ideal_roofline, roofline
 
-# What a collective costs on any topology, from the load that it puts on each set of links.
+PARTS = ("layers", "embed", "head", "step")
+PHASES = ("forward", "backward", "optimizer")
+TINY = 1e-30  # keeps 0/0 at 0
+
+ByOverlap = dict[str, Amount]  # amounts by the ledger's kinds of overlap: blocking, async and tiled
 
 
 def gpus_per_domain(mesh: Mesh, cluster: Cluster) -> Amount:
@@ -81,8 +95,8 @@ class Network:
 
     def busy_s(self, collectives: Sequence[Collective], level: Level) -> float:
         """Returns the seconds for which all runs of the collectives, on one mesh, load a level's busiest links."""
-        own = (at for at, each in enumerate(self.links) if each is level)
-        return max(sum(each.bytes * each.count * self.rates(each).levels[at] for each in collectives) for at in own)
+        own = (at for at, link in enumerate(self.links) if link is level)
+        return max(sum(move.bytes * move.count * self.rates(move).levels[at] for move in collectives) for at in own)
 
     def _bytes_per_s(self, level: Level) -> Amount:
         return level.bytes_per_s * (1 if self.ideal else level.efficiency * self.speed)
@@ -94,23 +108,6 @@ class Network:
             ring = collective.kind in ("all-gather", "reduce-scatter")
             start_s = start_s + self.stall_s * (domains - 1 if ring else 2 * np.log2(domains))
         return (start_s + self.placement.hops_s(collective.kind, collective.groups)) * (size > 1)
-
-
-# Which traffic hides behind which kernels, and what is left exposed.
-#
-# A step is cut into stretches, one for each part (layers, embedding, head, once a step) in each phase. Traffic can hide
-# only behind the kernels of its own stretch. Traffic T beside a window W of kernels takes
-#
-#     W + T − free × hidden,  where hidden = W + T − soft_max(T, W),
-#
-# so the longer of the two sets the pace, and a share 1 − free of the hidden traffic still slows the kernels down.
-
-
-PARTS = ("layers", "embed", "head", "step")
-PHASES = ("forward", "backward", "optimizer")
-TINY = 1e-30  # keeps 0/0 at 0
-
-ByOverlap = dict[str, Amount]  # amounts by the ledger's kinds of overlap: blocking, async and tiled
 
 
 def phase_of(work: Work) -> str:
@@ -133,7 +130,7 @@ def soft_max(first: Amount, second: Amount) -> Amount:
 
 
 @dataclass
-class Stretch:
+class Section:
     """The work of one part of the step in one phase. Every time is in seconds a step."""
 
     kernels: list[Amount] = field(default_factory=list)
@@ -172,8 +169,8 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Stretches:
-    """The time of each entry of a ledger, gathered into stretches of work that can run side by side."""
+class EntryTimes:
+    """The time of each entry of a ledger, gathered into sections of work that can overlap."""
 
     ledger: Ledger
     cluster: Cluster
@@ -203,7 +200,7 @@ class Stretches:
     @cached_property
     def kernel_s(self) -> list[Amount]:
         """The seconds of one run of each kernel."""
-        return [each.total_s for each in self.rooflines]
+        return [times.total_s for times in self.rooflines]
 
     @cached_property
     def collective_s(self) -> list[Amount]:
@@ -223,16 +220,16 @@ class Stretches:
         return np.where(reaches, np.minimum(usual_s, direct_s), usual_s)
 
     @cached_property
-    def _stretches(self) -> dict[tuple[str, str], Stretch]:
+    def _sections(self) -> dict[tuple[str, str], Section]:
         """By part and phase, with those of the `step` part last."""
-        stretches = {(part, phase): Stretch() for part in PARTS for phase in PHASES}
+        sections = {(part, phase): Section() for part in PARTS for phase in PHASES}
         for kernel, seconds in zip(self.ledger.kernels, self.kernel_s, strict=True):
-            stretches[kernel.part, phase_of(kernel)].kernels.append(seconds * kernel.count)
+            sections[kernel.part, phase_of(kernel)].kernels.append(seconds * kernel.count)
         for collective, seconds, shares in zip(self.ledger.collectives, self.collective_s, self._overlaps, strict=True):
-            stretch = stretches[collective.part, phase_of(collective)]
+            section = sections[collective.part, phase_of(collective)]
             for overlap, share in shares.items():
-                stretch.traffic[overlap].append(seconds * (share * collective.count))
-        return {key: stretch for key, stretch in stretches.items() if stretch.kernels or stretch.traffic}
+                section.traffic[overlap].append(seconds * (share * collective.count))
+        return {key: section for key, section in sections.items() if section.kernels or section.traffic}
 
     @cached_property
     def _overlaps(self) -> list[ByOverlap]:
@@ -251,8 +248,8 @@ class Stretches:
             traffic_s[collective.region] += collective.count * seconds
         covered = {region: np.minimum(kernels_s[region] / (traffic_s[region] + TINY), 1) for region in traffic_s}
         return [
-            {"tiled": 1} if each.overlap == "tiled" else _beside_kernels(covered[each.region])
-            for each in self.ledger.collectives
+            {"tiled": 1} if move.overlap == "tiled" else _beside_kernels(covered[move.region])
+            for move in self.ledger.collectives
         ]
 
     def _usual_overlap(self, collective: Collective) -> ByOverlap:

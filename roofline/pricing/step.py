@@ -1,4 +1,6 @@
-"""A whole step: what the pipeline, offloading and hosts add to its kernels and traffic, and its bounds.
+"""The time of a whole step: its kernels and collectives, with what pipelines, offloading and kernel launches add.
+
+    step time = (kernels + exposed communication + launch waits + pipeline bubble) × straggling + exposed offloading
 
 Every piece is a sum or a maximum of times, or takes less from one time than another adds. So faster hardware, or less
 work of any kind, never gives a slower step. The search's bounds rely on that.
@@ -14,7 +16,7 @@ import numpy as np
 from ..ledger import Kernel
 from ..units import GB, Amount
 from ..workload.schedules import ceil_div, ticks, waiting_s
-from .communication import PHASES, TINY, ByOverlap, Stretches, phase_of, soft_max, total
+from .communication import PHASES, TINY, ByOverlap, EntryTimes, phase_of, soft_max, total
 from .kernels import launches
 
 RESERVED_BYTES = 1.5 * GB  # the CUDA context, NCCL's buffers and library workspaces
@@ -24,16 +26,18 @@ PHASE_SHARES = {"forward": 1 / 3, "backward": 2 / 3}  # of the layers' time
 POWER_ALONE, POWER_IN_STEP = 4, 2.5  # p of the p-norm of GPU time and launch time: equal times cost 19%, and 32%
 USUAL_RIDGE = 300  # FLOPs that take as long as a byte of HBM traffic, on any recent chip to within a factor of two
 
-ByStretch = dict[tuple[str, str], Amount]  # seconds a step, by part and phase
+BySection = dict[tuple[str, str], Amount]  # seconds a step, by part and phase
 
 
-def _of_part(times_s: ByStretch, part: str) -> Amount:
+def _of_part(times_s: BySection, part: str) -> Amount:
     return total(seconds for key, seconds in times_s.items() if key[0] == part)
 
 
 def _work(kernels: list[Kernel]) -> Amount:
     """The FLOPs of a step's kernels, where a memory-bound one counts as those that would take as long."""
-    return total((each.bytes * USUAL_RIDGE if each.kind == "other" else each.flops) * each.count for each in kernels)
+    return total(
+        (kernel.bytes * USUAL_RIDGE if kernel.kind == "other" else kernel.flops) * kernel.count for kernel in kernels
+    )
 
 
 class PhaseTimes(NamedTuple):
@@ -47,16 +51,22 @@ class _Overlapped(NamedTuple):
     """A step's work once its traffic has hidden what it can."""
 
     exposed_s: dict[tuple[str, str], ByOverlap]
-    elapsed_s: ByStretch
+    elapsed_s: BySection
     offload_s: Amount
 
 
 @dataclass(frozen=True)
-class Price(Stretches):
+class Price(EntryTimes):
     """A ledger on a cluster. Every figure is worked out when it is first asked for, so a search pays for few.
 
     For example, `Price(ledger, load_cluster("h100"), load_stack("jax")).step_time_s`. For a ledger of arrays, the
-    figures are arrays too, but for those that say that they are for one layout.
+    figures are arrays too, except those that say that they are for one layout. Times are seconds a step.
+
+    Attributes:
+        ledger: What one GPU does in a step.
+        cluster: The chips and their network.
+        stack: The training software's constants.
+        ideal: Whether to assume peak rates, no latency and full overlap, as How To Scale Your Model does.
     """
 
     @cached_property
@@ -76,16 +86,16 @@ class Price(Stretches):
     @cached_property
     def no_overlap_s(self) -> Amount:
         """The step's upper bound, in which every kernel, collective and copy runs alone."""
-        elapsed_s = self._paced_s({key: stretch.gpu_s(stretch.traffic_s) for key, stretch in self._stretches.items()})
+        elapsed_s = self._paced_s({key: section.gpu_s(section.traffic_s) for key, section in self._sections.items()})
         return np.maximum(self._step_s(elapsed_s, total(self.transfers_s.values())), self.step_time_s)
 
-    def _step_s(self, elapsed_s: ByStretch, offload_s: Amount) -> Amount:
+    def _step_s(self, elapsed_s: BySection, offload_s: Amount) -> Amount:
         work_s = total([*elapsed_s.values(), self._waiting_s(elapsed_s)])
         if not self.ideal:
             work_s = work_s * self.stack.slowdown
         if not self._launched_by_host:
             return work_s + offload_s
-        # Each GPU waits for its own host, so all wait for the slowest. A compiled step has no host in the way.
+        # Each GPU waits for its own CPU's launches, so all wait for the slowest.
         for_slowest_host = self.stack.straggling * np.log2(self.gpus)
         return work_s * (1 + for_slowest_host) + (offload_s + self.stack.step_s)
 
@@ -99,24 +109,24 @@ class Price(Stretches):
         stack, scheduled = self.stack, self.ledger.scheduled
         side_by_side = np.maximum if scheduled else soft_max  # a schedule has already said what is uneven
         exposed_s: dict[tuple[str, str], ByOverlap] = {}
-        elapsed_s: ByStretch = {}
+        elapsed_s: BySection = {}
 
         def settle(key: tuple[str, str], window_s: Amount, free: Amount) -> None:
-            stretch = self._stretches[key]
-            exposed_s[key] = stretch.exposed_s(window_s, {"tiled": stack.tiled_overlap, "async": free}, side_by_side)
-            elapsed_s[key] = stretch.gpu_s(exposed_s[key])
+            section = self._sections[key]
+            exposed_s[key] = section.exposed_s(window_s, {"tiled": stack.tiled_overlap, "async": free}, side_by_side)
+            elapsed_s[key] = section.gpu_s(exposed_s[key])
 
-        once_a_step = [key for key in self._stretches if key[0] == "step" and not scheduled]
-        for key, stretch in self._stretches.items():
+        once_a_step = [key for key in self._sections if key[0] == "step" and not scheduled]
+        for key, section in self._sections.items():
             if key not in once_a_step:
-                settle(key, stretch.kernels_s * self._usable_window, stack.overlap)
+                settle(key, section.kernels_s * self._usable_window, stack.overlap)
         elapsed_s = self._paced_s(elapsed_s)
         offload_s = {phase: self._exposed_copies_s(phase, elapsed_s) for phase in self.transfers_s}
         for key in once_a_step:
             settle(key, self._once_a_step_window_s(key[1], elapsed_s, offload_s), stack.step_overlap)
         return _Overlapped(exposed_s, elapsed_s, total(offload_s.values()))
 
-    def _paced_s(self, gpu_s: ByStretch, *, with_traffic: bool = True) -> ByStretch:
+    def _paced_s(self, gpu_s: BySection, *, with_traffic: bool = True) -> BySection:
         """Adds the GPU's wait for kernel launches under an eager stack.
 
         GPU time and CPU launch time combine by a p-norm. Both jitter, so the result exceeds their maximum, and most
@@ -125,8 +135,8 @@ class Price(Stretches):
         """
         if not self._launched_by_host:
             return gpu_s
-        layers = (stretch for (part, _), stretch in self._stretches.items() if part == "layers" and with_traffic)
-        blocking_s = total(stretch.traffic_s.get("blocking", 0) for stretch in layers)
+        layers = (section for (part, _), section in self._sections.items() if part == "layers" and with_traffic)
+        blocking_s = total(section.traffic_s.get("blocking", 0) for section in layers)
         queued_s = np.maximum(_of_part(gpu_s, "layers") - blocking_s, 0)
         power = np.where(self.ledger.mesh.get("tp", 1) > 1, POWER_IN_STEP, POWER_ALONE)
         layers_s = (queued_s**power + self._host_s**power) ** (1 / power) + blocking_s
@@ -152,7 +162,7 @@ class Price(Stretches):
 
     @property
     def host_bound(self) -> Amount:
-        """Whether an eager stack's host takes longer to issue the layers' kernels than the GPU takes to run them."""
+        """Whether an eager stack's CPU takes longer to launch the layers' kernels than the GPU takes to run them."""
         return self._launched_by_host and self._host_s > self._kernels_s(part="layers")
 
     @property
@@ -164,23 +174,23 @@ class Price(Stretches):
     def _usable_window(self) -> float:
         return 1.0 if self._overlaps_across_loops else LOOP_BODY_WINDOW
 
-    def _exposed_copies_s(self, phase: str, elapsed_s: ByStretch) -> Amount:
+    def _exposed_copies_s(self, phase: str, elapsed_s: BySection) -> Amount:
         """Copies to and from the host run beside all else in their phase."""
-        times_s = {key: stretch.kernels_s for key, stretch in self._stretches.items() if key[0] == "step"} | elapsed_s
+        times_s = {key: section.kernels_s for key, section in self._sections.items() if key[0] == "step"} | elapsed_s
         window_s = total(seconds for key, seconds in times_s.items() if key[1] == phase)
         return self.transfers_s[phase] - self.stack.overlap * np.minimum(self.transfers_s[phase], window_s)
 
-    def _once_a_step_window_s(self, phase: str, elapsed_s: ByStretch, offload_s: dict[str, Amount]) -> Amount:
+    def _once_a_step_window_s(self, phase: str, elapsed_s: BySection, offload_s: dict[str, Amount]) -> Amount:
         """Only the first microbatch's forward pass, or the last one's backward, runs beside once-a-step traffic."""
         layers, pipeline = ("layers", phase), self.ledger.pipeline
         if layers not in elapsed_s or not self._overlaps_across_loops:
             return 0.0
-        network_idle_s = np.maximum(elapsed_s[layers] - self._stretches[layers].traffic_s.get("async", 0), 0)
+        network_idle_s = np.maximum(elapsed_s[layers] - self._sections[layers].traffic_s.get("async", 0), 0)
         # With several chunks a stage, the early chunks finish a round of microbatches sooner.
         microbatches_beside = 1 + (pipeline.stages - 1) * (1 - 1 / pipeline.virtual)
         return (network_idle_s + offload_s.get(phase, 0)) * np.minimum(microbatches_beside / pipeline.microbatches, 1)
 
-    def _waiting_s(self, elapsed_s: ByStretch) -> Amount:
+    def _waiting_s(self, elapsed_s: BySection) -> Amount:
         """The time for which the mean stage of a pipeline stands idle."""
         if not np.any(self.ledger.pipeline.stages > 1):
             return 0.0
@@ -201,12 +211,14 @@ class Price(Stretches):
 
     @cached_property
     def _kernels_waiting_s(self) -> Amount:
-        kernels_s = {key: stretch.kernels_s for key, stretch in self._stretches.items()}
+        kernels_s = {key: section.kernels_s for key, section in self._sections.items()}
         return self._waiting_s(self._paced_s(kernels_s, with_traffic=False))
 
     def _kernels_s(self, *, part: str | None = None, phase: str | None = None) -> Amount:
-        chosen = (each for key, each in self._stretches.items() if part in (None, key[0]) and phase in (None, key[1]))
-        return total(stretch.kernels_s for stretch in chosen)
+        chosen = (
+            section for key, section in self._sections.items() if part in (None, key[0]) and phase in (None, key[1])
+        )
+        return total(section.kernels_s for section in chosen)
 
     @cached_property
     def host_share(self) -> Amount:
@@ -272,19 +284,19 @@ class Price(Stretches):
         if self.ideal:
             kernels_s, network_s = self.phases[phase]
             return max(network_s - kernels_s, 0) / (self._traffic_by_phase_s[phase] + TINY)
-        traffic_s, exposed_s = self._stretches[part, phase].traffic_s, self._overlapped.exposed_s[part, phase]
+        traffic_s, exposed_s = self._sections[part, phase].traffic_s, self._overlapped.exposed_s[part, phase]
         return sum(share * exposed_s[overlap] / (traffic_s[overlap] + TINY) for overlap, share in shares.items())
 
     @cached_property
     def _traffic_by_phase_s(self) -> dict[str, Amount]:
         times: dict[str, Amount] = dict.fromkeys(PHASES, 0.0)
-        for (_, phase), stretch in self._stretches.items():
-            times[phase] += sum(stretch.traffic_s.values())
+        for (_, phase), section in self._sections.items():
+            times[phase] += sum(section.traffic_s.values())
         return times
 
     @cached_property
     def breakdown(self) -> dict[str, float]:
-        """The step's seconds by cause, for one layout. `overhead` is waiting for hosts."""
+        """The step's seconds by cause, for one layout. `overhead` is the wait for kernel launches."""
         waiting = self._kernels_waiting_s if self.ideal else self._waiting_s(self._overlapped.elapsed_s)
         times = {
             "compute": self._kernels_s() - self._padding_s,

@@ -94,7 +94,7 @@ def stage_memory(
 
 def _fullest(stages: list[Held], state_leaves: Amount) -> Held:
     stays = np.logical_not(state_leaves) if np.any(state_leaves) else 1
-    resident = [each["weights"] + each["gradients"] + each["optimizer"] * stays + each["workspace"] for each in stages]
+    resident = [held["weights"] + held["gradients"] + held["optimizer"] * stays + held["workspace"] for held in stages]
     totals = [rest + stage["activations"] for rest, stage in zip(resident, stages, strict=True)]
     peak, floor = reduce(np.maximum, totals), reduce(np.maximum, resident)
     is_first, is_second = totals[0] == peak, totals[1] == peak

@@ -148,7 +148,7 @@ class KeyChooser(nnx.Module):
         x, q_input = lax.stop_gradient((x, q_input))
         with jax.named_scope("index keys"):
             keys, weights = lax.split(place.gather(self.keys(x, place), "heads"), (self.width, self.heads), axis=3)
-        queries, keys = (by_head(each, self.width, place) for each in (self.queries(q_input, place), self.norm(keys)))
+        queries, keys = (by_head(flat, self.width, place) for flat in (self.queries(q_input, place), self.norm(keys)))
         return lax.stop_gradient((rotate(queries, place), rotate(keys, place), by_head(weights, 1, place)))
 
 

@@ -111,7 +111,7 @@ class LinearAttention(nnx.Module):
         mixer = self.mixer
         widths = (mixer.key_dim, mixer.key_dim, mixer.head_dim, mixer.head_dim, 2)
         q, k, v, gate, rates = map(partial(by_head, place=place), self.qkv.by_segment(x, place), widths)
-        weights = tuple(each.get_value() for each in (self.q_taps, self.k_taps, self.v_taps, self.decay))
+        weights = tuple(weight.get_value() for weight in (self.q_taps, self.k_taps, self.v_taps, self.decay))
         out, after = place.local(partial(_mix_sequences, place), "heads")((q, k, v, rates), weights, past)
         return self.out(by_token(self.norm(out) * silu(gate)), place), after
 
@@ -128,7 +128,7 @@ def _mix_sequences(
         out, after = _mix(inputs, weights, past)
         return checkpoint_name(out, "attn"), after
     inputs = tuple(in_order(trade_for_heads(x, axes), ranks) for x in inputs)
-    out, after = _mix(inputs, tuple(own_heads(each, axes, dim=1) for each in weights), past)
+    out, after = _mix(inputs, tuple(own_heads(weight, axes, dim=1) for weight in weights), past)
     return trade_for_tokens(in_ranks_order(out, ranks), axes), after
 
 

@@ -53,25 +53,25 @@ def at_peak(reading: Reading) -> tuple[Held, int]:
     Only what waits for the backward pass counts as activations, since nothing else can be offloaded.
     """
     # The backward pass starts with a matmul. The zeros that its sums start from may be written far earlier.
-    backward = (each for each in reading.buffers if each.phase in ("backward", "recompute"))
-    turn = min(each.start for each in backward if each.scope.endswith("dot_general"))
+    backward = (buffer for buffer in reading.buffers if buffer.phase in ("backward", "recompute"))
+    turn = min(buffer.start for buffer in backward if buffer.scope.endswith("dot_general"))
 
     def is_saved(buffer: Buffer) -> bool:
         return buffer.start < turn <= buffer.end and part_of(buffer) == "activations"
 
     held = by_part(reading.peak)
-    passing = held["activations"] - sum(each.bytes for each in reading.peak if is_saved(each))
+    passing = held["activations"] - sum(buffer.bytes for buffer in reading.peak if is_saved(buffer))
     held |= {"activations": held["activations"] - passing, "workspace": held["workspace"] + passing}
-    others = [each for each in reading.buffers if not is_saved(each)]
-    most = sum(each.bytes for each in _live(others, _fullest_time(others)))
+    others = [buffer for buffer in reading.buffers if not is_saved(buffer)]
+    most = sum(buffer.bytes for buffer in _live(others, _fullest_time(others)))
     return held, most - sum(held[part] for part in STATE)
 
 
 def peak_within(buffers: Sequence[Buffer], section: str, forward: bool = False) -> list[Buffer]:
     """Returns what is live when one section of the step holds the most, in its backward pass or its forward pass."""
-    own = [each for each in buffers if scopes.section(each.scope) == section]
+    own = [buffer for buffer in buffers if scopes.section(buffer.scope) == section]
     if section != "head":  # whose two passes are one stretch
-        own = [each for each in own if (each.phase == "forward") == forward]
+        own = [buffer for buffer in own if (buffer.phase == "forward") == forward]
     return _live(buffers, _fullest_time(own))
 
 

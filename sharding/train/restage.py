@@ -53,13 +53,13 @@ def restage(ledger: Ledger, buffers: Sequence[Buffer], model: Model, state_leave
     `state_leaves` says that the optimizer's state will be offloaded, which can change the stage that needs most.
     """
     loops = _Loops(ledger.pipeline, model.order.periods)
-    masters = [each for each in buffers if each.part == "arguments" and part_of(each) == "weights"]
-    staged = _bytes(each for each in masters if owner(each) == "layers") / _bytes(masters)
+    masters = [buffer for buffer in buffers if buffer.part == "arguments" and part_of(buffer) == "weights"]
+    staged = _bytes(buffer for buffer in masters if owner(buffer) == "layers") / _bytes(masters)
     useful_weights = 1 - staged * (1 - loops.useful_slots)
 
-    kernels = (each for each in ledger.kernels if scopes.section(each.scope) != "pipeline")
-    collectives = [_useful(each, loops, 1) for each in ledger.collectives if not _between_stages(each)]
-    hops = (each for each in ledger.collectives if _between_stages(each) and each.kind == "collective-permute")
+    kernels = (kernel for kernel in ledger.kernels if scopes.section(kernel.scope) != "pipeline")
+    collectives = [_useful(move, loops, 1) for move in ledger.collectives if not _between_stages(move)]
+    hops = (move for move in ledger.collectives if _between_stages(move) and move.kind == "collective-permute")
     collectives += [replace(hop, count=hop.count * loops.useful_ticks, overlap="async") for hop in hops]
     note = (
         f"{ledger.pipeline.schedule} is not an SPMD program. The GPipe pipeline was compiled, and these counts are its "
@@ -67,7 +67,7 @@ def restage(ledger: Ledger, buffers: Sequence[Buffer], model: Model, state_leave
     )
     return replace(
         ledger,
-        kernels=tuple(_useful(each, loops, useful_weights) for each in kernels),
+        kernels=tuple(_useful(kernel, loops, useful_weights) for kernel in kernels),
         collectives=tuple(collectives),
         memory=_memory(buffers, loops, model, state_leaves),
         notes=(*ledger.notes, note),
@@ -103,7 +103,7 @@ def _memory(buffers: Sequence[Buffer], loops: _Loops, model: Model, state_leaves
     at_head, at_layer = (peak_within(buffers, section) for section in ("head", "layers"))
     embed, leading = (_end_state(buffers, stages, part) for part in ("embed", "leading"))
     head = _end_state(buffers, stages, "head", "embed" if model.tied else "head")
-    staged = by_part(each for each in at_layer if owner(each) == "layers")
+    staged = by_part(buffer for buffer in at_layer if owner(buffer) == "layers")
     order = model.order
     layer = {part: staged[part] * loops.useful_slots * stages / (model.layers - order.leading_layers) for part in STATE}
     if order.leading:
@@ -113,20 +113,20 @@ def _memory(buffers: Sequence[Buffer], loops: _Loops, model: Model, state_leaves
     layer_runs = ticks(loops.pipeline) * loops.chunk * order.period_layers
     layer["activations"] = _saved(buffers, at_layer, loops, model) / layer_runs
     for held, section, live in ((layer, "layers", at_layer), (head, "head", at_head)):
-        held["workspace"] = by_part(each for each in live if scopes.section(each.scope) == section)["workspace"]
+        held["workspace"] = by_part(buffer for buffer in live if scopes.section(buffer.scope) == section)["workspace"]
     fullest = stage_memory(loops.pipeline, layer, embed, head, lends=True, state_leaves=state_leaves)
     return {part: float(size) for part, size in fullest.items()}
 
 
 def _saved(buffers: Sequence[Buffer], in_backward: list[Buffer], loops: _Loops, model: Model) -> int:
     """What the layers save: stacks by tick and layer that last from the forward loop into the backward one."""
-    in_forward = {id(each) for each in peak_within(buffers, "layers", forward=True)}
+    in_forward = {id(buffer) for buffer in peak_within(buffers, "layers", forward=True)}
 
     def by_tick_and_layer(dims: tuple[int, ...]) -> bool:
         stage_outputs = len(dims) == 5 and dims[1:3] == (1, 1) and dims[-1] == model.d_model  # [ticks, W, T, n, D]
         return dims[:2] == (ticks(loops.pipeline), loops.chunk) and not stage_outputs
 
-    return _bytes(each for each in in_backward if id(each) in in_forward and by_tick_and_layer(each.shape.dims))
+    return _bytes(buffer for buffer in in_backward if id(buffer) in in_forward and by_tick_and_layer(buffer.shape.dims))
 
 
 def _end_state(buffers: Sequence[Buffer], stages: int, *parts: str) -> Held:
@@ -134,11 +134,11 @@ def _end_state(buffers: Sequence[Buffer], stages: int, *parts: str) -> Held:
 
     Their working weights and their sums are never all live at once, but all are stored as a vocabulary's table is.
     """
-    held = by_part(each for each in buffers if each.part == "arguments" and owner(each) in parts)
-    tables = [each for each in buffers if owner(each) in ("embed", "head")]
+    held = by_part(buffer for buffer in buffers if buffer.part == "arguments" and owner(buffer) in parts)
+    tables = [buffer for buffer in buffers if owner(buffer) in ("embed", "head")]
 
     def table(part: str, kind: str) -> int:
-        return max((each.bytes for each in tables if (part_of(each), each.part) == (part, kind)), default=0)
+        return max((buffer.bytes for buffer in tables if (part_of(buffer), buffer.part) == (part, kind)), default=0)
 
     in_tables = held["weights"] / table("weights", "arguments")
     return {part: stages * (held[part] + in_tables * table(part, "temporaries")) for part in STATE}

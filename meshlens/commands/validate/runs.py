@@ -7,9 +7,10 @@ import difflib
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from meshlens.roofline.io import DATA, Row, read_table
 from meshlens.roofline.report import Report
 from meshlens.roofline.search.exact import search_on
 from meshlens.roofline.search.grids import REMATS
+from meshlens.roofline.search.reports import formula_reports
 from meshlens.roofline.search.space import Space
 from meshlens.roofline.target import Target
 from meshlens.roofline.units import GB, parse_switch
@@ -33,6 +35,7 @@ from meshlens.roofline.workload.rules import broken_rules, check_gpus, check_pre
 PUBLISHED = DATA / "runs.csv"
 SHIPPED = (PUBLISHED, DATA / "torchtitan.csv")
 NEEDED = ("gpu", "gpus", "layers", "d_model", "heads", "vocab", "seq_len", "global_batch_seqs")
+FEWEST_IN_A_GRID = 3  # fewer layouts are quicker one by one
 NEARLY_LEANEST = 1.2  # where nothing fits, a layout within this factor of the least memory is as likely as the leanest
 
 _DIMENSIONS = (
@@ -84,16 +87,25 @@ class StatedRun:
     settings: dict[str, Any]
 
     def report(self) -> Report:
-        """Returns the prediction, with the fastest values that fit for the settings that are not stated."""
+        """Returns the prediction for its `layout`."""
+        return self._priced(self.layout)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The stated settings, with the fastest values that fit for the others."""
         if self._is_complete:
-            return self._priced(next(self._as_stated()))
+            return next(self._as_stated())
         try:
-            return self._priced(self._searched())
+            return self._searched()
         except InputError:
             if not self.settings.keys() >= set(AXES):
                 raise InputError("No valid layout has these settings. Give all of dp, fsdp, tp, pp and cp.") from None
-        reports = map(self._priced, self._as_stated())
-        return min(reports, key=lambda report: (0, report.step_time_s) if report.fits else (1, report.memory_bytes))
+
+        def score(layout: Layout) -> tuple[bool, float]:
+            report = self._priced(layout)
+            return not report.fits, report.step_time_s if report.fits else report.memory_bytes
+
+        return min(self._as_stated(), key=score)
 
     def _priced(self, layout: Layout) -> Report:
         ledger = formula_ledger(self.job, layout, self.stack)
@@ -142,6 +154,22 @@ class StatedRun:
         for rule in broken_rules(self.job, layout):
             if rule.key != "zero":
                 yield f"Priced as stated, though our own step's {rule.key} {rule.why()}."
+
+
+def reports_of(setups: Sequence[StatedRun]) -> list[Report]:
+    """Returns each run's report. The layouts of one job on one cluster are priced together, as a grid."""
+    alike = defaultdict(list)
+    for setup in setups:
+        alike[setup.job, id(setup.cluster), setup.stack, setup.gpus].append(setup)
+    found = {}
+    for first, *others in alike.values():
+        layouts = [setup.layout for setup in (first, *others)]
+        if len(layouts) < FEWEST_IN_A_GRID:
+            found |= {id(setup): setup.report() for setup in (first, *others)}
+        else:
+            by_layout = formula_reports(Target(first.cluster, first.stack), first.job, list(dict.fromkeys(layouts)))
+            found |= {id(setup): by_layout[setup.layout] for setup in (first, *others)}
+    return [found[id(setup)] for setup in setups]
 
 
 def _check_possible(job: Job, stated: Layout) -> None:

@@ -14,7 +14,7 @@ from meshlens.roofline.pricing.confidence import fit_verdict
 from meshlens.roofline.report import Report
 from meshlens.roofline.result import Result
 
-from .runs import MeasuredRun, Skipped, read_published, read_runs
+from .runs import MeasuredRun, Skipped, read_published, read_runs, reports_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +107,7 @@ def _errors(results: list[Prediction]) -> Errors:
 def spearman(first: Sequence[float], second: Sequence[float]) -> float | None:
     """Returns the correlation of ranks, where ties share their mean rank. It is None if one side is all ties."""
     ranks = [_twice_the_ranks(values) for values in (first, second)]
-    return float(np.corrcoef(np.array(ranks))[0, 1]) if all(np.ptp(each) for each in ranks) else None
+    return float(np.corrcoef(np.array(ranks))[0, 1]) if all(np.ptp(side) for side in ranks) else None
 
 
 def _twice_the_ranks(values: Sequence[float]) -> np.ndarray:
@@ -131,7 +131,7 @@ def is_in_range(result: Prediction) -> bool:
 
 def memory_ratios(results: Iterable[Prediction]) -> list[float]:
     """Returns the predicted memory over the measured peak, for each run that has one."""
-    return [each.predicted_memory_bytes / each.peak_memory_bytes for each in results if each.peak_memory_bytes]
+    return [run.predicted_memory_bytes / run.peak_memory_bytes for run in results if run.peak_memory_bytes]
 
 
 def summarize(results: Sequence[Prediction]) -> Summary:
@@ -218,12 +218,14 @@ def compare(run: MeasuredRun, report: Report) -> Prediction:
 def validate_runs(path: str | Path | None = None) -> Validation:
     """Predicts every good row of a table of runs, by default the published ones, and names the bad rows."""
     runs, skipped = read_runs(path) if path else (read_published(), [])
-    predictions = []
+    valid = []
     for run in runs:
         try:
-            predictions.append(compare(run, run.setup.report()))
+            if run.setup.layout:  # finding it refuses settings that cannot go together
+                valid.append(run)
         except InputError as error:
             skipped.append(Skipped(run.line, run.id, error.message))
-    if not predictions:
+    if not valid:
         raise InputError(f"No row of {path} can be predicted. Line {min(skipped).line}: {min(skipped).reason}")
+    predictions = map(compare, valid, reports_of([run.setup for run in valid]))
     return Validation(tuple(predictions), tuple(sorted(skipped)), published=not path)

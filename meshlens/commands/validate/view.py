@@ -37,11 +37,14 @@ from meshlens.roofline.units import GB, show_bytes, show_seconds
 
 from .scores import Errors, Prediction, Summary, Validation
 
-# The tables of predictions against measured runs.
-
-
 WORST_RUNS, UNMEASURED_RUNS, WORST_GROUPS = 8, 40, 12  # that running text lists
 RANKED = 3  # runs that a group needs for its order to say something
+
+
+COLUMNS = ("id", "predicted_step_time_s", "predicted_memory_bytes", "fits")
+MOST_NOTES, MOST_BARS = 12, 60
+BAND_PERCENT = 10  # of the dashed lines in a chart of errors
+
 
 _whole_percent = "{:+.0%}".format
 
@@ -49,11 +52,11 @@ _whole_percent = "{:+.0%}".format
 def families_table(validation: Validation) -> Table:
     """Returns each family's errors in step time."""
     left_out, rows = validation.left_out_errors, []
-    for name, each in validation.summary.families.items():
-        errors = [number(each.mean_error, percent), number(each.bias, signed_percent)]
-        row: list[Cell] = [name, number(each.runs), *errors, number(each.worst_error, _whole_percent)]
+    for name, family in validation.summary.families.items():
+        errors = [number(family.mean_error, percent), number(family.bias, signed_percent)]
+        row: list[Cell] = [name, number(family.runs), *errors, number(family.worst_error, _whole_percent)]
         rows.append([*row, number(left_out.get(name), percent)] if left_out else row)
-    columns = ["family", "runs", "mean error", "bias", "worst", *["left out of the fit"] * bool(left_out)]
+    columns = ["family", "runs", "mean error", "bias", "worst", *(["left out of the fit"] if left_out else [])]
     return Table(title="Error in step time", columns=columns, rows=rows)
 
 
@@ -96,33 +99,26 @@ def _cells(run: Prediction) -> list[Cell]:
         number(run.error, _whole_percent),
         number(run.peak_memory_bytes, show_bytes),
         number(run.predicted_memory_bytes, show_bytes),
-        ("yes" if run.fits else "no") + ", tight" * run.tight,
+        ("yes" if run.fits else "no") + (", tight" if run.tight else ""),
         spaced(run.layout),
     ]
 
 
 def groups_table(summary: Summary, full: bool) -> list[Table]:
     """Returns the table of how well each group was ranked, if there are any. Running text has the worst."""
-    ranked = {name: each for name, each in summary.groups.items() if full or each.runs >= RANKED}
+    ranked = {name: order for name, order in summary.groups.items() if full or order.runs >= RANKED}
     names = sorted(ranked, key=lambda name: -ranked[name].regret)[: None if full else WORST_GROUPS]
     rows: list[list[Cell]] = [
-        [name, number(each.runs), number(each.spearman, "{:.2f}".format), number(each.regret, percent)]
-        for name, each in zip(names, map(ranked.__getitem__, names), strict=True)
+        [name, number(order.runs), number(order.spearman, "{:.2f}".format), number(order.regret, percent)]
+        for name, order in zip(names, map(ranked.__getitem__, names), strict=True)
     ]
     table = Table(
-        title="Ranking" + f" (the worst {len(names)} groups of {len(ranked)})" * (len(names) < len(ranked)),
+        title=f"Ranking (the worst {len(names)} groups of {len(ranked)})" if len(names) < len(ranked) else "Ranking",
         caption="A group is one job in several layouts.",
         columns=["group", "layouts", "Spearman", "our first choice is slower by"],
         rows=rows,
     )
     return [table] if rows else []
-
-
-# The charts of predictions against measured runs.
-
-
-BAND_PERCENT = 10
-MOST_BARS = 60
 
 
 def charts(validation: Validation) -> list[Chart]:
@@ -193,10 +189,6 @@ def _predictions(runs: Sequence[Prediction]) -> Bars:
     )
 
 
-COLUMNS = ("id", "predicted_step_time_s", "predicted_memory_bytes", "fits")
-MOST_NOTES = 12
-
-
 def document(validation: Validation) -> Json:
     """Returns the runs, the skipped rows and the scores."""
     skipped = [row._asdict() for row in validation.skipped]
@@ -241,14 +233,15 @@ def asides(validation: Validation) -> Iterator[str]:
     noted = Counter(note for run in validation.runs for note in run.notes)
     for note, count in noted.most_common(MOST_NOTES):
         first = next(run.id for run in validation.runs if note in run.notes)
-        yield f"Note on {first}{f' and {count - 1:,} more' * (count > 1)}: {note}"
+        others = f" and {count - 1:,} more" if count > 1 else ""
+        yield f"Note on {first}{others}: {note}"
     if len(noted) > MOST_NOTES:
         yield "--format=json has the other notes."
 
 
 def _conclusions(validation: Validation) -> Iterator[str]:
     summary, skipped = validation.summary, len(validation.skipped)
-    bad_rows = f" and skipped {counted(skipped, 'bad row')}" * bool(skipped)
+    bad_rows = f" and skipped {counted(skipped, 'bad row')}" if skipped else ""
     predicted = f"Predicted {counted(summary.runs, 'run')}{bad_rows}."
     if summary.measured:
         by_family, by_run = percent(summary.family_mean_error), percent(summary.mean_error)
