@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,8 +29,10 @@ from .training import Study
 
 BLIND = tomllib.loads(Path(__file__).with_name("blind.toml").read_text(encoding="utf-8"))
 # Ranges that covered 83% of left-out errors covered 46% of blind ones, since a model's form is chosen with the
-# left-out runs in view. So a range that claims 80% is set to cover this share of them.
-COVERED_LEFT_OUT = 0.95
+# left-out runs in view. So a range that claims 80% is set to cover about 94% of them. So far out one
+# quantile jumps with a single family, so it is a mean over these shares.
+COVERED_LEFT_OUT = np.linspace(0.9, 0.98, 9)
+OOM_COVERED, PEAKS_COVERED = 0.95, 0.75
 WELL_MEASURED = 2  # sources
 WIDEST_MEMORY_BAND = 0.6  # past this, nearly every layout would be tight, and the word would say nothing
 
@@ -90,11 +93,11 @@ class Confidence:
         """The range for an unknown trainer is that of the blind errors on trainers that had no profile."""
         measurements, left_out_s = self.study.measurements, self.study.fit.left_out_s
         seconds, families = np.array(measurements.seconds), np.array(measurements.families)
-        sides = {}
+        sides: dict[str, Any] = {}
         for case in ("familiar", "varied"):
             kept = (np.array(self._cases) == case) & (np.array(measurements.sources) != without)
             of_case = Measurements(seconds[kept].tolist(), families[kept].tolist())
-            sides[case] = covering_range(left_out_s[kept], of_case, COVERED_LEFT_OUT)
+            sides[case] = np.mean([covering_range(left_out_s[kept], of_case, share) for share in COVERED_LEFT_OUT], 0)
         blind = [
             (family, 1 + error)
             for family, errors in BLIND["errors"].items()
@@ -129,7 +132,7 @@ class Confidence:
                 ratios[kind, run.oom].append(ratio)
         bands: dict[str, float] = {}
         for (kind, oom), found in ratios.items():
-            band = np.quantile(found, COVERED_LEFT_OUT if oom else 0.75, method="lower") - 1
+            band = np.quantile(found, OOM_COVERED if oom else PEAKS_COVERED, method="lower") - 1
             bands[kind] = float(np.clip(band, bands.get(kind, LEAST_MEMORY_ERROR), WIDEST_MEMORY_BAND))
         return bands
 

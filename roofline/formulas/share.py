@@ -331,7 +331,7 @@ class PerGpu:
 
     @cached_property
     def weight_groups(self) -> dict[bool, tuple[Strided, Strided]]:
-        """By whether the weights are routed experts': their shards, along fsdp and cp, and replicas, along dp, cp and tp."""
+        """For dense weights and for routed ones: the shards, along fsdp and cp, and replicas, along dp, cp and tp."""
         layout, groups = self.layout, {}
         for routed in self.kinds:
             along = layout.expert_groups if routed else layout.groups

@@ -210,5 +210,5 @@ def check_precision(job: Job, cluster: Cluster) -> None:
     """Raises an `InputError` if the cluster's GPUs cannot multiply in the job's precision."""
     gpu = cluster.gpu
     if job.quantized and not gpu.quantized_flops[job.precision]:
-        others = "".join(f" or --precision={name}" for name, flops in gpu.quantized_flops.items() if flops)
-        raise InputError(f"The {gpu.name} has no {job.precision} matmuls. Use --precision=bf16{others}.")
+        others = "".join(f"--precision={name} or " for name, flops in gpu.quantized_flops.items() if flops)
+        raise InputError(f"The {gpu.name} has no {job.precision} matmuls. Use {others}--precision=bf16.")

@@ -120,5 +120,5 @@ def test_a_bad_layout_names_the_cause_and_the_nearest_choice(model, layout, mess
 
 
 def test_no_fp8_on_an_a100():
-    with pytest.raises(InputError, match=r"no fp8 matmuls\. Use --precision=bf16"):
+    with pytest.raises(InputError, match=r"no fp8 matmuls\. Use --precision=int8 or --precision=bf16"):
         check_precision(Job(load_model("gpt2"), 8, 1024, "fp8"), load_cluster("a100-80"))

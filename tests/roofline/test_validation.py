@@ -176,8 +176,8 @@ def test_a_run_that_does_not_fit_is_not_priced_on_a_leaner_stack(tmp_path):
     """12.7B weights take 51 GB with bf16 gradients, and 102 GB with an fp32 sum as well."""
     row = {"layers": 39, "d_model": 5120, "d_ff": 13824, "heads": 40, "gpus": 64, "fsdp": 1, "dp": 64, "zero": 1}
     row |= {"remat": "full", "microbatch_seqs": 1}
-    usual, wide = changed(tmp_path, row, row | {"grad_dtype": "f32"})["runs"]
-    assert [(run["stack"], run["fits"]) for run in (usual, wide)] == [("generic", True), ("generic", False)]
+    usual, wide = changed(tmp_path, row, row | {"stack": "nanotron"})["runs"]
+    assert [(run["stack"], run["fits"]) for run in (usual, wide)] == [("generic", True), ("nanotron", False)]
 
 
 def test_a_job_changes_little_from_1016_to_1024_gpus(tmp_path):
