@@ -85,7 +85,7 @@ _SHARED = [
     Constant("training.recompute_launches", Prior(0.6, 0.4), "A recomputed kernel's, in launches", 1),
     Constant("training.fp8_launches", Prior(1, 0.7), "More for a quantized matmul's scales", 0),
     Constant("training.expert_launches", Prior(0.5, 0.4), "More for each expert of a matmul", 0),
-    Constant("training.straggling", Prior(0.004, 0.25), "Wait for the slowest host, for each doubling of GPUs", 0),
+    Constant("training.straggling", Prior(0.004, 0.25), "Wait for the slowest CPU, a doubling of GPUs", 0),
 ]
 
 # Fitted to training runs.
@@ -96,7 +96,7 @@ OF_RUNS = [
     Constant("stacks.pytorch-fsdp.attention_ampere", Prior(0.7, 0.3), "The same on Ampere"),
     _own("generic", "elementwise", 0.3, "Plain PyTorch fuses little"),
     _own("generic", "dispatch_s", 0.3, "It spends longer in Python"),
-    Constant("stacks.generic.tp_straggling", Prior(0.02, 0.5), "Wait for the slowest GPU, for each doubling of `tp`", 0),
+    Constant("stacks.generic.tp_straggling", Prior(0.02, 0.5), "Wait for the slowest GPU, a doubling of `tp`", 0),
     Constant("stacks.generic.stall_s", Prior(10e-6, 0.7), "What an untuned ring loses at each node", 0),
     Constant("architectures.tpu.matmul_efficiency", _share(0.85, 1), "Large bf16 matmul over peak"),
     Constant("architectures.tpu.fp8_efficiency", _share(0.8, 1), "Large fp8 or int8 matmul over peak"),

@@ -75,8 +75,11 @@ class Confidence:
 
     @cached_property
     def _dense_sources(self) -> set[tuple[str, str]]:
+        """Platforms, each with a source of dense runs on it. On TPUs even those vary as much as MoE runs do."""
         prices = ((self.study.reports[at].price, self.study.runs[at].source) for at in self.study.timed)
-        return {(platform(price), source) for price, source in prices if not is_moe(price)}
+        return {
+            (platform(price), source) for price, source in prices if price.cluster.gpu.mxu == 1 and not is_moe(price)
+        }
 
     def _well_measured(self, without: str = "") -> list[str]:
         sources = Counter(name for name, source in self._dense_sources if source != without)

@@ -47,7 +47,7 @@ def range_case(price: Price, well_measured: Collection[str]) -> str:
 
     Args:
         price: One layout on its cluster and stack.
-        well_measured: The platforms on which several sources have measured dense models.
+        well_measured: The platforms on which several sources have measured dense models, and agree.
     """
     if price.stack.unknown_trainer:
         return "unknown"
@@ -77,9 +77,8 @@ def _basis(price: Price, case: str) -> str:
     if case == "familiar" and gpu.measured:
         return f"The range rests on published runs of the {stack.profile} stack on chips like the {gpu.name}."
     if not gpu.measured or platform(price) not in FITTED["range"]["well_measured"]:
-        return (
-            f"The range is wide because few published runs, or none, have the {stack.profile} stack on the {gpu.name}."
-        )
+        runs = f"few published runs have the {stack.profile} stack on the {gpu.name}"
+        return f"The range is wide because {runs}, or those disagree."
     steps = "MoE steps" if is_moe(price) else "steps that wait for kernel launches"
     return f"The range is wide because {steps} vary much between trainers and their releases."
 

@@ -272,7 +272,7 @@ def test_a_range_is_narrowest_where_there_are_runs_and_leans_slower_for_an_unkno
     moe = time_range(priced("dp=64,ep=8,zero=1", load_model("qwen3-30b-a3b")).price)
     unknown = time_range(priced("fsdp=64", stack="generic").price)
     unmeasured = time_range(priced("fsdp=64", cluster="l40s").price)
-    assert dense.faster < moe.faster < unmeasured.faster and dense.slower <= moe.slower < unknown.slower
+    assert dense.faster < moe.faster < unmeasured.faster and dense.slower < moe.slower < unknown.slower
     assert unknown.slower > 1.5 * unknown.faster
     said = {"rests on published runs": dense, "MoE": moe, "this trainer": unknown, "few published runs": unmeasured}
     assert all(words in found.basis and "calibrate --runs" in found.basis for words, found in said.items())
