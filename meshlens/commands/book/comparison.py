@@ -8,14 +8,15 @@ from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout, parse_setting
 from meshlens.roofline.workload.models import Model
 from meshlens.roofline.workload.rules import valid
+from meshlens.sharding.book_mlp import mlp_ledger
 from meshlens.sharding.compiler.batch import compile_jobs
+from meshlens.sharding.compiler.program import CompileError
+from meshlens.sharding.compiler.tasks import Task, run_tasks
 
 from .crossovers import Compiled, GpuChapter, TpuChapter, strategy
-from .mlp import mlp_ledgers
-from .result import MLP, Book, BookResult, Comparison
+from .formulas import D_FF, D_MODEL
+from .result import MLP, BookResult, Comparison
 from .terms import LayerCounts
-
-__all__ = ["MLP", "Book", "compare_with_book"]
 
 MLP_TOKENS = 4096  # a GPU, and twice that: enough for every matmul to be compute-bound
 
@@ -41,7 +42,7 @@ def compare_with_book(
     """
     cluster, job, remat = load_cluster(cluster), Job(model, 1, seq_len), parse_setting("remat", remat)
     chapter: TpuChapter | GpuChapter = TpuChapter(cluster) if cluster.topology.kind == "torus" else GpuChapter(cluster)
-    mlp = _compile_mlp([*chapter.compared, *chapter.placed])
+    mlp = _compile_mlp([*chapter.compared, *chapter.placed], cache)
     fitted = [each for mesh in chapter.compared if (each := _with_tp_that_divides(mesh, job))]
     real, failures = _compile_model([*fitted, *chapter.also_of_model], job, remat, cache, progress)
     no_tp = f"No degree of TP divides {model.name}, so TP is shown for the book's MLP alone."
@@ -79,10 +80,14 @@ def _batches(meshes: list[Layout]) -> Iterator[tuple[Layout, int]]:
     return ((mesh, scale) for mesh in dict.fromkeys(meshes) for scale in ((1,) if mesh.tp == mesh.gpus else (1, 2)))
 
 
-def _compile_mlp(meshes: list[Layout]) -> Compiled:
+def _compile_mlp(meshes: list[Layout], cache: bool) -> Compiled:
     cases = [(mesh, MLP_TOKENS * scale * mesh.gpus) for mesh, scale in _batches(meshes)]
+    tasks = [Task.of(mlp_ledger, mesh, tokens, D_MODEL, D_FF) for mesh, tokens in cases]
+    outcomes = {outcome.task: outcome for outcome in run_tasks(tasks, cache=cache)}
     compiled: Compiled = {}
-    for (mesh, tokens), ledger in zip(cases, mlp_ledgers(cases), strict=True):
+    for (mesh, tokens), task in zip(cases, tasks, strict=True):
+        if not (ledger := outcomes[task].ledger):
+            raise CompileError(outcomes[task].failure)
         compiled.setdefault(mesh, []).append(LayerCounts(ledger, mesh, tokens))
     return compiled
 

@@ -1,27 +1,21 @@
-"""The book's own layer, In[B, D] · W_in[D, F] · W_out[F, D], forward and backward, sharded as the book shards it."""
+"""The scaling book's layer, In[B, D] · W_in[D, F] · W_out[F, D], forward and backward, sharded as in the book."""
 
 from typing import Any
 
 from meshlens.roofline.ledger import Ledger
 from meshlens.roofline.workload.layout import Layout
-from meshlens.sharding.compiler.compiling import compile_program, program_ledger
-from meshlens.sharding.compiler.workers import run_in_worker
 
-from .formulas import D_FF, D_MODEL
+from .compiler.compiling import compile_program, program_ledger
 
 
-def mlp_ledgers(cases: list[tuple[Layout, int]]) -> list[Ledger]:
-    """Compiles the layer in a worker, and returns a ledger for each layout and count of tokens over all GPUs."""
-    return run_in_worker(_ledgers, cases)
+def mlp_ledger(layout: Layout, tokens: int, d_model: int, d_ff: int) -> Ledger:
+    """Compiles the layer for so many tokens over all GPUs. This imports JAX, so it runs in a worker."""
+    from .compiler.lowering import lower
+
+    return program_ledger(compile_program(lower(*_step(layout, tokens, d_model, d_ff)), None))
 
 
-def _ledgers(cases: list[tuple[Layout, int]]) -> list[Ledger]:
-    from meshlens.sharding.compiler.lowering import lower
-
-    return [program_ledger(compile_program(lower(*_step(*case)), None)) for case in cases]
-
-
-def _step(layout: Layout, tokens: int) -> tuple[Any, tuple]:
+def _step(layout: Layout, tokens: int, d_model: int, d_ff: int) -> tuple[Any, tuple]:
     import jax
     from jax.sharding import AbstractMesh, AxisType, NamedSharding
     from jax.sharding import PartitionSpec as P
@@ -43,7 +37,7 @@ def _step(layout: Layout, tokens: int) -> tuple[Any, tuple]:
         out, backward = jax.vjp(layer, x, first, second)
         return out, backward(cotangent)
 
-    shapes = [(tokens, D_MODEL), (D_MODEL, D_FF), (D_FF, D_MODEL), (tokens, D_MODEL)]
+    shapes = [(tokens, d_model), (d_model, d_ff), (d_ff, d_model), (tokens, d_model)]
     places = [activation, w_in, w_out, activation]
     args = tuple(jax.ShapeDtypeStruct(shape, "bfloat16", sharding=at) for shape, at in zip(shapes, places, strict=True))
     return jax.jit(step, out_shardings=(activation, (activation, w_in, w_out))), args
