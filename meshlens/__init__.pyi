@@ -69,6 +69,8 @@ def sweep(
     compile_timeout: _Number | None = ...,
     scheduler: _Text | None = ...,
     no_cache: bool = ...,
+    verify: bool = ...,
+    python: _Text | None = ...,
     html: _Text | None = ...,
     plot: _Text | None = ...,
     trace: _Text | None = ...,

@@ -1,7 +1,7 @@
 """One job on one cluster, and the layouts that are candidates for it."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -135,6 +135,7 @@ class Candidate:
     space: Space  # from which its settings were chosen
     ledger: Ledger | None = None  # compiled
     compile_error: str | None = None
+    verified: Report | None = None  # of the trainer's own program, whose ledger is then `ledger`
     replaces: tuple[Layout, ...] = ()  # settings of its mesh that fitted by the formulas, and not once compiled
     roomier: bool = False  # its mesh has faster settings, which leave less room in memory
 
@@ -171,7 +172,7 @@ class Candidate:
     @cached_property
     def report(self) -> Report:
         """The report, without findings."""
-        return self.problem.report(self.layout, self.ledger)
+        return self.verified or self.problem.report(self.layout, self.ledger)
 
     @cached_property
     def explained(self) -> Report:
@@ -212,14 +213,21 @@ class Candidate:
 
 
 def compile_candidates(candidates: Sequence[Candidate], **settings: Any) -> list[Candidate]:
-    """Compiles the candidates of one problem, with the keywords of `compile_jobs`, and returns them in their order.
+    """Compiles the candidates of one problem, with the keywords of `compile_jobs`, and returns them in their order."""
+    return with_leaner_retries(candidates, partial(_compiled, settings=settings), "Compiling")
+
+
+def with_leaner_retries(
+    candidates: Sequence[Candidate], attempt: Callable[[Sequence[Candidate], str], list[Candidate]], doing: str
+) -> list[Candidate]:
+    """Has `attempt` compile the candidates, under a progress line that starts with `doing`.
 
     The formulas choose settings that just fit, so one that does not fit once compiled is tried with leaner settings.
     """
-    done = _compiled(candidates, "Compiling", settings)
+    done = attempt(candidates, doing)
     for _ in range(LEANER_RETRIES):
         leaner = {index: other for index, candidate in enumerate(done) if (other := candidate.leaner())}
-        again = _compiled(list(leaner.values()), "Compiling leaner settings for", settings)
+        again = attempt(list(leaner.values()), f"{doing} leaner settings for")
         for index, candidate in zip(leaner, again, strict=True):
             done[index] = candidate if candidate.ledger else done[index]
     return done

@@ -94,8 +94,8 @@ class HardwareOptions(Options):
         return next(filter(None, (each.topology.fixed_gpus for each in clusters)), None)
 
     def _torus(self, cluster: Cluster, *, alone: bool) -> Cluster:
-        if (stack := load_stack(self.stack).shipped) != "jax":
-            raise InputError(f"{stack} is not priced on a TPU, and {cluster.name} is one. Take JAX, or GPUs.")
+        if (stack := load_stack(self.stack)).eager:
+            raise InputError(f"{stack.shipped} is not priced on a TPU, and {cluster.name} is one. Take JAX, or GPUs.")
         if alone:
             self.refuse(["gpus_per_domain"], "is for GPUs, and a job takes all the chips of a TPU slice")
         return cluster.sliced(self.topology, self.slices)

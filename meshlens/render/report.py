@@ -48,7 +48,7 @@ def notes(report: Report) -> Iterator[str]:
         )
     if report.layout and zero_note(report.layout):
         yield zero_note(report.layout)
-    if report.source in ("host", "cuda") and job and stack != "jax":
+    if report.source in ("host", "cuda") and job and stack != "jax" and not report.ledger.own_program:
         yield f"Counts and memory are those of the JAX program, priced at {stack}'s rates."
     if job and job.not_compiled:
         yield f"These counts are from formulas alone: {job.not_compiled}."

@@ -42,6 +42,7 @@ _ON_THE_HOST = {"offload": CHOICES["offload"]}
 _PYTORCH = {"schedule": ("1f1b", "zero_bubble")} | _ON_THE_HOST
 _STACK_VALUES: dict[str, dict[str, tuple[Any, ...]]] = {
     "jax": {"schedule": ("gpipe",)},
+    "maxtext": {"schedule": ("gpipe",)},
     "megatron": {"schedule": ("1f1b",), "loss_chunks": (1,)} | _ON_THE_HOST,
     "pytorch-fsdp": _PYTORCH,
     "torchtitan": _PYTORCH,

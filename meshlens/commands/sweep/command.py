@@ -9,21 +9,21 @@ Examples:
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 
-from meshlens.candidates import Problem, compile_candidates
+from meshlens.candidates import Problem
 from meshlens.options.call import TraceOptions, command
-from meshlens.options.compiling import COMPILING, CompileOptions, compile_option
+from meshlens.options.compiling import COMPILING, compile_option
 from meshlens.options.declaration import option, parse_count_or_all
 from meshlens.options.hardware import RUNS_ON, gpus_option
 from meshlens.options.job import TRAINED, model_of
-from meshlens.options.trainer import LAUNCHED, TrainerOptions
+from meshlens.options.trainer import LAUNCHED
 from meshlens.render.progress import progress
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.search import Space
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.rules import check_gpus
 
+from ..verify import VerifyOptions
 from .ranking import REPORTS, Series, SeriesPoint, Sweep
 
 GPUS = 64
@@ -33,7 +33,7 @@ COMMON_BATCH = 4  # a series keeps one batch if a batch this many times that of 
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class SweepOptions(TrainerOptions, CompileOptions, TraceOptions):
+class SweepOptions(VerifyOptions, TraceOptions):
     """The options of `sweep`."""
 
     SECTIONS = (TRAINED, RUNS_ON, LAUNCHED, LAYOUTS, COMPILING)
@@ -99,12 +99,12 @@ def sweep(options: SweepOptions) -> Sweep | Series:
     if others:
         return _series(options, problems)
     ranked = options.ranked(first, LEADERS).with_baseline()
-    ranked = ranked.compiled(partial(compile_candidates, **options.task_settings()), options.compile_count(first.stack))
+    ranked = ranked.compiled(options.confirm, options.compile_count(first.stack))
     return replace(ranked, top=options.top, drawn=bool(options.html or options.plot))
 
 
 def _series(options: SweepOptions, problems: list[Problem]) -> Series:
-    options.refuse(["top", "trace"], "is for one sweep, and a list gives several")
+    options.refuse(["top", "trace", "verify", "python"], "is for one sweep, and a list gives several")
     varied = [name.removesuffix("_tokens") for name, values in options.lists.items() if len(values) > 1]
     points = []
     with progress("Searching", len(problems)) as finished:
@@ -117,9 +117,6 @@ def _series(options: SweepOptions, problems: list[Problem]) -> Series:
     if not any(point.sweep for point in points):
         raise InputError(points[0].error)
     return Series(
-        [
-            point.compiled(partial(compile_candidates, **options.task_settings()), options.compile or 0)
-            for point in points
-        ],
+        [point.compiled(options.confirm, options.compile or 0) for point in points],
         varied,
     )

@@ -145,11 +145,14 @@ def bound_cell(report: Report) -> Words:
 
 def source_cell(row: Candidate) -> Words:
     """Returns the cell that says where a candidate's counts come from."""
-    return Words(SOURCES[row.report.source] + "*" * bool(row.compile_error), source_text(row))
+    source = "MaxText's own program" if row.verified else SOURCES[row.report.source]
+    return Words(f"{source}*" if row.compile_error else source, source_text(row))
 
 
 def source_text(row: Candidate) -> str:
     """Says in one word where a candidate's counts come from. A star marks a compile that failed."""
+    if row.verified:
+        return "MaxText"
     return "compiled" if row.ledger else "formula*" if row.compile_error else "formula"
 
 
