@@ -2,6 +2,8 @@
 
 import re
 import sys
+import tempfile
+import zlib
 from dataclasses import replace
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ from .program import Compiled, CompileError, Program, first_line
 from .workers import worker_log
 
 MIB = 2**20
-# Nothing can be timed without a GPU, and the machine code is thrown away.
+# Nothing can be timed without a GPU, and the machine code is thrown away. A version of XLA may lack some.
 _DEVICELESS_FLAGS: dict[str, Any] = {
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,  # the autotuner would choose between Triton and cuBLAS for each matmul
@@ -21,6 +23,7 @@ _DEVICELESS_FLAGS: dict[str, Any] = {
     "xla_gpu_mock_custom_calls": True,  # a kernel whose library is missing keeps its place in the schedule
     "xla_gpu_disable_gpuasm_optimizations": True,
     "xla_llvm_disable_expensive_passes": True,
+    "xla_gpu_enable_llvm_module_compilation_parallelism": True,  # which the kernel cache needs, where it exists
 }
 
 
@@ -101,9 +104,12 @@ def compile_for_gpu(program: Program, target: str) -> Compiled:
     devices, flags = _devices(program.devices, target), dict(program.flags)
     if b"_xla_compute_type" in program.stablehlo:  # some versions' verifier refuses operands in host memory
         flags["xla_disable_hlo_passes"] = f"verifier,hlo-verifier,{flags.get('xla_disable_hlo_passes', '')}".rstrip(",")
+    # Variants of a program share most kernels, whose machine code is then made once. The folder is this worker's own.
+    kernels = f"{tempfile.gettempdir()}/kernels-{zlib.crc32(target.encode())}"
+    flags |= _DEVICELESS_FLAGS | {"xla_gpu_kernel_cache_file": kernels}
     while True:
         try:
-            text, memory = xla.compile_for_devices(program, devices, flags | _DEVICELESS_FLAGS | program.options)
+            text, memory = xla.compile_for_devices(program, devices, flags | program.options)
             break
         except jax.errors.JaxRuntimeError as error:
             refused = re.search(r"(?:No such compile option: '|While setting option '?)(\w+)", str(error))

@@ -12,7 +12,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jaxlib import xla_client
 
-from .program import Program, XlaMemory
+from .program import CompileError, Program, XlaMemory
 from .propagation import operations
 
 _split_along_batch = cache(jax.ffi.register_ffi_target_as_batch_partitionable)
@@ -34,7 +34,7 @@ def compile_on_host(program: Program, flags: dict[str, Any], *, stop: bool) -> N
     options = _options(program, np.zeros(program.devices, int), flags, extra_results=int(stop))
     devices = xla_client.DeviceList(tuple(client.devices()[:1] * program.devices))  # a shorter list aborts
     with mlir.make_ir_context():
-        module = ir.Module.parse(program.stablehlo)
+        module = _parsed(program)
         _rewrite_as_for_gpus(module, program.stablehlo)
         if stop:
             _append_stop(module)
@@ -46,11 +46,20 @@ def compile_for_devices(program: Program, devices: list[Any], flags: dict[str, A
     options = _options(program, np.array([device.id for device in devices]), flags)
     with mlir.make_ir_context():
         executable = devices[0].client.compile(
-            ir.Module.parse(program.stablehlo),
+            _parsed(program),
             executable_devices=xla_client.DeviceList(tuple(devices)),
             compile_options=options,
         )
     return executable.hlo_modules()[0].to_string(), memory_of(executable.get_compiled_memory_stats())
+
+
+def _parsed(program: Program) -> Any:
+    try:
+        return ir.Module.parse(program.stablehlo)
+    except ir.MLIRError as error:
+        raise CompileError(
+            f"JAX {jax.__version__} cannot read the program, as a newer JAX lowered it. Upgrade jax beside meshlens."
+        ) from error
 
 
 def memory_of(stats: Any) -> XlaMemory:
