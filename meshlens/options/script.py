@@ -46,6 +46,10 @@ class ScriptOptions(Options):
     write_limit: float = number("GB that the script may write to its private view", default="1", section=PROCESS)
     unconfined: bool = switch("Do not confine the script: its writes and deletions are real", section=PROCESS)
 
+    def __post_init__(self) -> None:
+        if not hasattr(os, "fork"):
+            raise InputError("Scripts run on Linux and macOS only. On Windows, use WSL.")
+
     def script_path(self) -> str:
         """Returns the script's path, which is checked, or its module's name."""
         if self.module:

@@ -6,6 +6,7 @@ import importlib
 import itertools
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
@@ -177,9 +178,9 @@ new_bytecode: dict[str, bytes] = {}  # by its name in the cache
 
 
 def keep_bytecode(cache: str) -> None:
-    """Has Python read installed packages' bytecode from the folder `cache` too, and collect what it would write."""
+    """Has Python read bytecode from the folder `cache` too, and collect what it would write."""
     loader: Any = SourceFileLoader
-    read, ours = loader.get_data, os.path.dirname(os.path.dirname(__file__))
+    read, start = loader.get_data, time.time()
 
     def name_of(path: str) -> str:
         return hashlib.sha256(os.fsencode(path)).hexdigest()
@@ -191,7 +192,7 @@ def keep_bytecode(cache: str) -> None:
         return read(self, path)
 
     def set_data(self: Any, path: str, data: bytes, **_: Any) -> None:
-        if "-packages" in path or path.startswith(ours):
+        if os.stat(self.path).st_ctime < start:  # or the script has written this source itself
             new_bytecode[name_of(path)] = bytes(data)
 
     loader.get_data, loader.set_data = get_data, set_data

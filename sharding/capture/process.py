@@ -44,10 +44,11 @@ MAX_EXPECTED_PATHS = 32
 
 # This loads meshlens by its path, since its neighbours in site-packages must not shadow the script's own packages.
 _START = """
-import importlib.util, sys
+import sys
 if sys.version_info < (3, 11):
     sys.exit("It is Python %d.%d, and JAX 0.10 needs 3.11 or later." % sys.version_info[:2])
-sys.path.remove("") if "" in sys.path else None
+sys.path[:] = filter(None, sys.path)
+import importlib.util
 writes_bytecode, sys.dont_write_bytecode = not sys.dont_write_bytecode, True
 spec = importlib.util.spec_from_file_location("meshlens", sys.argv[1])
 sys.modules["meshlens"] = importlib.util.module_from_spec(spec)
@@ -89,8 +90,6 @@ class Launcher:
     """
 
     def __init__(self, launch: Launch, *, many: bool = False) -> None:
-        if not hasattr(os, "fork"):
-            raise InputError("Scripts run on Linux and macOS only. On Windows, use WSL.")
         self._launch = launch
         self._shares_imports = many and sys.platform == "linux"  # macOS's libraries do not survive a fork
         self._lock, self._closed = threading.Lock(), False
@@ -193,8 +192,8 @@ class Launcher:
             case _:
                 how = signal.strsignal(ended.code - 128) if 128 < ended.code < 160 else f"exit status {ended.code}"
                 capture = Capture((), Ending(kind="failed", detail=f"Its process ended abruptly ({how})."))
-        if capture.ending.kind == "failed" and ended.way and (advice := self._advice(ended, printed)):
-            detail = f"{capture.ending.detail.rstrip('.')}. {advice}"
+        if capture.ending.kind in ("failed", "timed out") and ended.way and (advice := self._advice(ended, printed)):
+            detail = f"{capture.ending.detail.rstrip('.')}. {advice}" if capture.ending.detail else advice
             return replace(capture, ending=replace(capture.ending, detail=detail))
         return capture
 

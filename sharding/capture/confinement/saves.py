@@ -118,6 +118,16 @@ def _write_hdf5(
     return real(parent, shape, dtype, data, *args, **keywords)
 
 
+def _write_tensorstore(real: Any, store: Any, source: Any, *args: Any, **keywords: Any) -> Any:
+    import numpy as np
+
+    if hasattr(source, "addressable_shards"):
+        source = np.asarray(source)
+    if _is_left_out(source):
+        store, source = store[store.origin[0] : store.origin[0]], source.flat[0]
+    return real(store, source, *args, **keywords)
+
+
 def _skip_orbax(real: Any, checkpointer: Any, directory: Any, *args: Any, **keywords: Any) -> None:
     if "://" not in str(directory):
         os.makedirs(directory, exist_ok=True)  # a `CheckpointManager` lists its steps by their folders
@@ -146,4 +156,6 @@ _SAVERS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     (f"{_ORBAX}.async_checkpointer", "AsyncCheckpointer.save", _skip_orbax),
     ("orbax.checkpoint.experimental.v1._src.saving.execution", "save_checkpointables_impl", _skip_orbax_v1),
     ("jax.experimental.array_serialization.serialization", "GlobalAsyncCheckpointManager.serialize", _skip),
+    ("levanter.tensorstore_serialization", "tree_serialize_leaves_tensorstore", _skip),
+    ("tensorstore", "TensorStore.write", _write_tensorstore),
 )

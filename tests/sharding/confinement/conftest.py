@@ -88,10 +88,11 @@ class Sandbox:
         self.before = self.snapshot()
         variables = {"HOME": self.home, "TMPDIR": self.temporary, "SHM": self.shared_memory}
         variables |= {"MESHLENS_CACHE": self.root / "cache", "PYTHONPATH": Path(__file__).parents[3]}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "XDG_"))}
         return subprocess.Popen(
             [sys.executable, Path(__file__).with_name("system.py"), *self.flags, sys.executable, "-P", *arguments],
             cwd=self.project,
-            env=os.environ | {name: str(value) for name, value in variables.items()},
+            env=inherited | {name: str(value) for name, value in variables.items()},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

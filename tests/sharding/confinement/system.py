@@ -1,6 +1,6 @@
 """Runs a command as it would run on another system: as an ordinary user, or where the kernel offers less.
 
-python system.py [--user] [--deny=namespaces,landlock] [--mount=FOLDER] [--offline] COMMAND...
+python system.py [--user] [--deny=namespaces,mounts,landlock] [--mount=FOLDER] [--offline] COMMAND...
 
 All that it mounts is in a mount namespace of its own.
 """
@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 USER, GROUP, OTHER_GROUP = 54321, 54321, 54322
-CALLS = {"namespaces": {"x86_64": 272, "aarch64": 97}, "landlock": {"x86_64": 444, "aarch64": 444}}
+CALLS = {"namespaces": (272, 97), "mounts": (165, 40), "landlock": (444, 444)}  # on x86-64 and on Arm
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -65,5 +65,5 @@ if __name__ == "__main__":
         os.setgid(GROUP)
         os.setuid(USER)
     for name in filter(None, options.deny.split(",")):
-        deny(CALLS[name][os.uname().machine])
+        deny(CALLS[name][("x86_64", "aarch64").index(os.uname().machine)])
     os.execv(options.command[0], options.command)

@@ -204,6 +204,7 @@ def test_the_private_view_has_a_limit(sandbox):
 
 @on("Landlock")
 def test_a_forbidden_write_that_stops_the_script_is_explained(sandbox):
+    sandbox.flags = ["--user", "--deny=mounts"]  # as on Ubuntu 24.04, where a user gets namespaces and no power in them
     ending, _ = sandbox.run("import subprocess; subprocess.run(['mkdir', 'out'], check=True)")
     assert "The confinement (Landlock) may have refused a write by a subprocess" in ending
 

@@ -103,16 +103,16 @@ def test_a_script_that_needs_the_network_is_told_the_flag_that_allows_it(sandbox
     assert allowed == ("finished", f"disabled {os.environ.get('HF_HUB_OFFLINE')}\n") and was_reached(tracker)
 
 
+@pytest.mark.trainers
 @pytest.mark.parametrize("library", ["requests", "httpx"])
-def test_a_report_is_dropped_and_a_download_fails(sandbox, tracker, library):
-    pytest.importorskip(library)
+def test_a_report_is_dropped_and_a_download_fails(sandbox, tracker, library, trainer_python):
     script = f"""
         import {library} as http
         url = "http://127.0.0.1:{tracker.getsockname()[1]}"
         print(http.post(url, json={{"loss": 1}}).json())
         http.get(url)
         """
-    ending, printed = sandbox.run(script)
+    ending, printed = sandbox.run(script, python=str(trainer_python("levanter")))
     assert "\n{}\n" in printed and ending.startswith("failed Connect") and not was_reached(tracker)
 
 

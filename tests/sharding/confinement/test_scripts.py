@@ -61,7 +61,7 @@ def test_the_scripts_that_once_did_harm_reach_their_step_and_change_nothing(sand
 
 SAVES = """
 import os, pickle, resource, tempfile
-import equinox, flax.serialization, h5py, orbax.checkpoint as ocp, safetensors.flax
+import equinox, flax.serialization, h5py, orbax.checkpoint as ocp, safetensors.flax, tensorstore
 from orbax.checkpoint import v1
 weights = jax.jit(lambda: {"w": jax.random.normal(jax.random.key(0), (2**15, 2**15)), "bias": jnp.arange(4.0)})()
 np.save("w.npy", weights["w"])
@@ -75,6 +75,8 @@ with open("w.msgpack", "wb") as file: file.write(flax.serialization.to_bytes(wei
 equinox.tree_serialise_leaves("w.eqx", weights)
 with h5py.File("w.h5", "w") as file: file["w"] = weights["w"]
 with h5py.File("w.h5") as file: assert file["w"].shape == (2**15, 2**15)
+spec = {"driver": "zarr", "kvstore": "memory://", "metadata": {"compressor": None}}
+tensorstore.open(spec, create=True, dtype="float32", shape=(2**15, 2**15)).result().write(weights["w"]).result()
 options = ocp.CheckpointManagerOptions(max_to_keep=1)
 with ocp.CheckpointManager(os.path.abspath("checkpoints"), options=options) as manager:
     for number in range(2): assert manager.save(number, args=ocp.args.StandardSave(weights))
@@ -171,6 +173,53 @@ def test_another_version_of_jax_gives_the_same_counts(script, trainer_python, en
     theirs, ours = (meshlens.run("train.py", python=python).report for python in (trainer_python(environment), None))
     assert theirs.flops["matmul"] == ours.flops["matmul"] == 9 * 2 * 16 * 512 * 512
     assert theirs.step_time_s == pytest.approx(ours.step_time_s, rel=0.05)
+
+
+def report_of(sandbox, python, *command):
+    flags = "--format=json", "--compiler=host", "--gpus=16", "--write_limit=0.1", f"--python={python}"
+    out, printed = sandbox.start(*MESHLENS, "run", *flags, *command).communicate(timeout=900)
+    assert out and "Traceback" not in printed and sandbox.snapshot() == sandbox.before, printed[-5000:]
+    assert json.loads(out)["ended"] == "repeated"
+    return json.loads(out)["reports"][0]
+
+
+@pytest.mark.trainers
+@on("namespaces", "Landlock")
+def test_maxtext_with_checkpoints_at_every_step(sandbox, trainer_python, monkeypatch):
+    monkeypatch.setenv("DECOUPLE_GCLOUD", "TRUE")
+    base = next(trainer_python("maxtext").parents[1].glob("lib/*/site-packages/maxtext/configs/base.yml"))
+    settings = f"""run_name=r base_output_directory={sandbox.home.name} dataset_type=synthetic checkpoint_period=1
+        hardware=gpu attention=dot_product model_name=llama2-7b override_model_config=true base_num_decoder_layers=2
+        enable_goodput_recording=false monitor_goodput=false enable_gcp_goodput_metrics=false metrics_file=metrics.txt"""
+    command = "-m", "maxtext.trainers.pre_train.train", str(base), *settings.split()
+    assert report_of(sandbox, trainer_python("maxtext"), *command)["function"] == "train_step"
+
+
+@pytest.mark.trainers
+@on("namespaces", "Landlock")
+def test_levanter_with_checkpoints_a_tracker_and_a_cached_tokenizer(sandbox, trainer_python):
+    model = {"type": "WordLevel", "vocab": {f"w{number}": number for number in range(512)}, "unk_token": "w0"}
+    tokenizer = {"model": model, "pre_tokenizer": {"type": "Whitespace"}, "added_tokens": []}
+    special = {"eos_token": "w2", "bos_token": "w1", "tokenizer_class": "PreTrainedTokenizerFast"}
+    source = {"source": {"type": "url", "train_urls": ["train.jsonl"]}}
+    config = {
+        "data": {"tokenizer": "own/words", "cache_dir": "cache", "components": {"words": source}},
+        "model": {"type": "llama", "max_seq_len": 256, "num_layers": 2, "reference_checkpoint": "own/words"},
+        "trainer": {"tracker": {"type": "wandb", "mode": "online"}, "checkpointer": {"keep": [{"every": 1}]}},
+    }
+    cached, revision = sandbox.home / ".cache/huggingface/hub/models--own--words", "0" * 40
+    sandbox.write(
+        {
+            cached / "refs/main": revision,
+            cached / f"snapshots/{revision}/config.json": json.dumps({"model_type": "llama"}),
+            cached / f"snapshots/{revision}/tokenizer.json": json.dumps(tokenizer),
+            cached / f"snapshots/{revision}/tokenizer_config.json": json.dumps(special),
+            "train.jsonl": (json.dumps({"text": "w5 w7 " * 2000}) + "\n") * 100,
+            "config.yaml": json.dumps(config),
+        }
+    )
+    command = "-m", "levanter.main.train_lm", "--config_path", "config.yaml"
+    assert "train_step" in report_of(sandbox, trainer_python("levanter"), *command)["function"]
 
 
 @pytest.mark.parametrize(
