@@ -190,7 +190,8 @@ def test_maxtext_with_checkpoints_at_every_step(sandbox, trainer_python, monkeyp
     base = next(trainer_python("maxtext").parents[1].glob("lib/*/site-packages/maxtext/configs/base.yml"))
     settings = f"""run_name=r base_output_directory={sandbox.home.name} dataset_type=synthetic checkpoint_period=1
         hardware=gpu attention=dot_product model_name=llama2-7b override_model_config=true base_num_decoder_layers=2
-        enable_goodput_recording=false monitor_goodput=false enable_gcp_goodput_metrics=false metrics_file=metrics.txt"""
+        enable_goodput_recording=false monitor_goodput=false enable_gcp_goodput_metrics=false
+        metrics_file=metrics.txt"""
     command = "-m", "maxtext.trainers.pre_train.train", str(base), *settings.split()
     assert report_of(sandbox, trainer_python("maxtext"), *command)["function"] == "train_step"
 
