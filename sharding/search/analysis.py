@@ -16,10 +16,9 @@ from .graph import Factor, Graph, Input, Operation, Spec, Tensor, spec_of
 from .rewriting import ATTENTION, CALLS, Keys, bodies, opened
 
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python[\d.]+[/\\]|^<frozen")
-_FRAMEWORK = re.compile(
-    r"[/\\](?:jax|jaxlib|flax|optax|chex|equinox|haiku|jaxtyping|keras)[/\\]|[/\\]sharding[/\\]compiler[/\\]"
-)
-_TRACER = re.compile(r"[/\\]sharding[/\\](?:search|capture)[/\\]")
+_FRAMEWORK = re.compile(r"[/\\](?:flax|optax|chex|equinox|haiku|jaxtyping|keras)[/\\]")
+_JAX = re.compile(r"[/\\](?:jax[/\\](?:_src|experimental)|jaxlib|sharding[/\\](?:compiler|capture))[/\\]")
+_TRACER = re.compile(r"[/\\]sharding[/\\](?:search[/\\](?:steps|script)\.py$|capture[/\\]script_main\.py$)")
 _DTYPES = {"bfloat16": "bf16", "float16": "f16", "float64": "f64", "int8": "s8", "uint8": "u8"}
 
 
@@ -64,20 +63,19 @@ class _Context:
             for code, instruction in zip(*traceback.raw_frames(), strict=True):
                 if (distance := _distance(code.co_filename)) is None:
                     break
-                if distance < 2:
+                if distance < 3:
                     frames.append((code, instruction))
         return frames
-
-    def where(self) -> str:
-        """The innermost line of the user's own code, or else of an installed model."""
-        frame = min(self.frames(), key=lambda frame: _distance(frame[0].co_filename) or 0, default=None)
-        return _line(*frame) if frame else ""
 
 
 @cache
 def _distance(file: str) -> int | None:
-    """How far a file is from the user: 0 for their own, 1 if installed, 2 in a framework, None if it traces for us."""
-    return None if _TRACER.search(file) else 2 if _FRAMEWORK.search(file) else int(bool(_LIBRARY.search(file)))
+    """How far a file is from the user: 0 is their own, 1 installed, 2 a framework, 3 JAX, and None our tracing."""
+    if _TRACER.search(file):
+        return None
+    if _JAX.search(file):
+        return 3
+    return (2 if _FRAMEWORK.search(file) else 1) if _LIBRARY.search(file) else 0
 
 
 @cache
@@ -96,7 +94,7 @@ class _Walk:
         self.unknown: list[tuple[str, str]] = []
         self.mesh: dict[str, int] = {}
         self._keys = Keys()
-        self._stacks: dict[Any, int] = {}
+        self._calls: dict[Any, int] = {}
 
     def tensor(self, aval: Any, spec: Spec | None = None) -> int:
         is_array = isinstance(aval, jax.core.ShapedArray)  # not a token or a reference
@@ -146,17 +144,21 @@ class _Walk:
             return self._library_kernel(equation, operands, results, context)
         factors, attention = rules.factors_of(name, params, shapes), ATTENTION.search(context.scope)
         kind = "kernel" if factors is None else rules.kind_of(name)
-        where, product = context.where() if any(shapes) else "", {}
+        frames, details = context.frames(), dict[str, Any]()
+        # The innermost line of the user's own code, or else of an installed model.
+        where = _line(*min(frames, key=lambda frame: _distance(frame[0].co_filename) or 0)) if frames else ""
         if factors is None:
             self.unknown.append((name, where))
         if kind == "product":
-            product = {
-                "flops": rules.flops_of(name, params, shapes) * (float(attention[1]) if attention else 1),
-                "dtype": _dtype(equation),
-                "stack": self._stacks.setdefault((*context.frames(), *shapes), len(self._stacks)),
-            }
-        key = "" if attention else self._keys(equation)
-        self._add(name, kind, operands, results, factors or [], context, key=key, where=where, **product)
+            flops = rules.flops_of(name, params, shapes) * (float(attention[1]) if attention else 1)
+            details = {"flops": flops, "dtype": _dtype(equation)}
+        if name == "ragged_dot_general":
+            details["groups"] = shapes[2][-1]
+        key, call = (
+            "" if attention else self._keys(equation),
+            self._calls.setdefault(frozenset(frames), len(self._calls)),
+        )
+        self._add(name, kind, operands, results, factors or [], context, key=key, where=where, call=call, **details)
 
     def _library_kernel(self, equation: Any, operands: list[int], results: list[int], context: _Context) -> None:
         """A stand-in for attention or a matmul. Real traces have the library's own primitive, so it has no key."""

@@ -66,7 +66,7 @@ class Classes:
         self._first = [0, *itertools.accumulate(len(tensor.shape) for tensor in graph.tensors)]
         self._factors = [self._tied_dimensions(operation) for operation in graph.operations]
         # The gradients and all that depends on them, such as the optimizer's arrays.
-        self.gradients = reached(graph, [operation for operation in graph.operations if operation.backward])
+        self.gradients = reached(graph, [op for op in graph.operations if op.backward and op.kind != "link"])
         self._classes = self._find_classes()
         self._repeated = {number for tensor in range(len(graph.tensors)) for number in self._repeats(tensor)}
         # Where a class comes twice, the two are told apart by following each through the arrays that have both.
@@ -94,14 +94,13 @@ class Classes:
 
     def _find_classes(self) -> Sets:
         classes = Sets(self._first[-1])
-        first_layers: dict[tuple[int, int], list[int]] = {}
+        first_layers: dict[object, list[int]] = {}
         for operation, factors in zip(self.graph.operations, self._factors, strict=True):
             # The same product, called from the same lines, is a repeated layer. An optimizer's serves unlike weights.
             repeats = operation.kind == "product" and operation.key and self.gradients.isdisjoint(operation.results)
+            layer = repeats and (operation.call, *(self.graph.tensors[tensor].shape for tensor in operation.slots))
             for index, numbers in factors.items():
-                classes.join(
-                    numbers + first_layers.setdefault((operation.stack, index), numbers) if repeats else numbers
-                )
+                classes.join(numbers + first_layers.setdefault((layer, index), numbers) if layer else numbers)
         return classes
 
     def _repeats(self, tensor: int) -> list[int]:

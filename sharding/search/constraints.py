@@ -43,28 +43,33 @@ class Writer:
         graph, classes = self._graph, self._classes
         sites: dict[tuple[str, int], tuple[Spec, ...]] = {}
         lines: dict[Constraint, None] = {}
-        written: dict[tuple[str, Member, bool], tuple[Spec, ...]] = {}  # by line, kind of array and side
-        forward_lines = {operation.where for operation in graph.operations if not operation.backward}
+        written: dict[object, tuple[Spec, ...]] = {}
+
+        def place(operation: Operation, tensor: int, on_result: bool) -> object:
+            side = (operation.name == "transpose",) if on_result else ()
+            return operation.call, classes.tensors[tensor], graph.tensors[tensor].shape, side
+
+        forward_calls = {operation.call for operation in graph.operations if not operation.backward}
         transposed = []
         for operation, member in zip(graph.operations, classes.operations, strict=True):
-            if operation.backward and operation.where in forward_lines:
+            if operation.backward and operation.call in forward_calls:
                 transposed.append(operation)
             elif operation.key and detail != NONE:
                 for slot, chain in self._needed(operation, member, detail):
                     site, slot, specs = self._visible(operation, slot, chain)
                     tensor, on_result = site.slots[slot], slot >= len(site.operands)
-                    sites[site.key, slot] = written[site.where, classes.tensors[tensor], on_result] = specs
+                    sites[site.key, slot] = written[place(site, tensor, on_result)] = specs
                     lines[Constraint(site.where, operation.name, on_result, graph.tensors[tensor].shape, specs)] = None
         for operation in transposed:
             for slot, tensor in enumerate(operation.slots if operation.key else ()):
                 # A gradient passes its array's constraints in reverse. A saved operand has passed them as written.
                 is_operand, is_gradient = slot < len(operation.operands), tensor in classes.gradients
-                if specs := written.get((operation.where, classes.tensors[tensor], is_operand and is_gradient)):
+                if specs := written.get(place(operation, tensor, is_operand and is_gradient)):
                     sites[operation.key, slot] = specs[::-1] if is_gradient else specs
         inputs = tuple(self._stored_spec(argument.tensor) for argument in graph.inputs)
         outputs = tuple(
-            inputs[classes.states[place]] if place in classes.states else self._stored_spec(tensor)
-            for place, tensor in enumerate(graph.outputs)
+            inputs[classes.states[number]] if number in classes.states else self._stored_spec(tensor)
+            for number, tensor in enumerate(graph.outputs)
         )
         return Sharding(self._mesh, self._roles, inputs, outputs, sites, tuple(lines))
 
@@ -96,7 +101,9 @@ class Writer:
                 (slot, dim) in factor.places and factor.places[-1][0] >= results
                 for factor, dim in itertools.product(operation.factors, gathered)
             )
-            if moves or (gathered and (detail == OPERANDS if is_heavy else is_large)):
+            # Left free, the gradient of an activation that is only cut up here might be worked out whole.
+            is_cut = changes and not gathered and tensor in self._estimator.fed and is_heavy and detail >= PRODUCTS
+            if moves or is_cut or (gathered and (detail == OPERANDS if is_heavy else is_large)):
                 yield slot, [stored, running]
             elif gathered and is_lookup and slot == 0:  # XLA gathers a split table badly, by all its rows
                 yield slot, [running]
@@ -106,7 +113,7 @@ class Writer:
         tensor = operation.slots[slot]
         specs = [self._spec(tensor, splits) for splits in chain]
         transpose = self._transposes.get(tensor)
-        if slot >= len(operation.operands) and transpose and transpose.where == operation.where:
+        if slot >= len(operation.operands) and transpose and transpose.call == operation.call:
             order = [factor.places[0][1] if factor.places else None for factor in transpose.factors]
             return transpose, 1, tuple(tuple(() if dim is None else spec[dim] for dim in order) for spec in specs)
         return operation, slot, tuple(specs)

@@ -8,13 +8,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshlens.roofline.ledger import Collective, Kernel, Strided, strides
 from meshlens.roofline.pricing.communication import Network, soft_max
-from meshlens.roofline.pricing.kernels import roofline
+from meshlens.roofline.pricing.kernels import Roofline, ideal_roofline, roofline
 from meshlens.roofline.pricing.step import LOOP_BODY_WINDOW
 from meshlens.roofline.target import Target
 
@@ -26,6 +26,7 @@ WHOLE = -1
 PARTIAL = -2  # of a result: the axis splits a sum, and each device has a part of it
 _VIEWS = frozenset({"reshape", "squeeze", "transpose", "broadcast_in_dim", "start"})
 _KINDS = ("all-gather", "all-to-all", "reduce-scatter", "all-reduce")
+_ALL_GATHER, _ALL_TO_ALL, _REDUCE_SCATTER, _ALL_REDUCE, _ONE_BY_ONE = range(5)
 
 
 class Edge(NamedTuple):
@@ -67,11 +68,16 @@ class Estimator:
         self.fed, self._feeding = reached(self.graph, products), reached(self.graph, products, upstream=True)
         self.width = max(len(family.dimensions) for family in families) + 1  # the last column stands for WHOLE
         self.flops_s = np.zeros(len(families))  # of each family's products, on one GPU
+        pads = target.cluster.topology.kind != "torus"  # on GPUs, XLA multiplies each row of a ragged dot by all groups
         for operation, member in zip(operations, classes.operations, strict=True):
-            if operation.flops:
-                rate = self._kernel_s(operation.dtype, operation.attention)
-                self.flops_s[member.family] += operation.flops * operation.count * rate
-        self._byte_s = float(roofline(Kernel(name="", bytes=1), target.cluster.gpu, target.stack).memory_s)
+            if flops := operation.flops * operation.count * (operation.groups if pads else 1):
+                kind: Any = "attention" if operation.attention else "matmul"
+                self.flops_s[member.family] += flops * self._roofline(1, 0, kind, operation.dtype).compute_s
+        self._byte_s = self._roofline(0, 1).memory_s
+        launches = sum(
+            op.count for op in operations if op.kind != "link" and not self._in_memory.isdisjoint(op.results)
+        )
+        self._launches_s = launches * self._roofline(0, 0).total_s
         self._own_bytes = np.zeros(len(families))  # the HBM traffic of arrays that are split as their operation is
         totals = self._edges()
         self.edges = list(totals)
@@ -102,6 +108,7 @@ class Estimator:
         hbm_bytes = np.bincount(rows * families + self._runner[edges], hbm_change, count * families)
         hbm_bytes = hbm_bytes.reshape(count, -1) + np.bincount(self._runner, old[0], families)
         kernels_s = np.maximum(self.flops_s / shards, (hbm_bytes + self._own_bytes / shards) * self._byte_s).sum(-1)
+        kernels_s += self._launches_s
         window_s = kernels_s * LOOP_BODY_WINDOW
         hidden_s = window_s + overlapping_s - soft_max(window_s, overlapping_s)
         time_s = kernels_s + blocking_s + overlapping_s - self.target.stack.overlap * hidden_s
@@ -119,36 +126,33 @@ class Estimator:
         shards, per_byte, latency_s = self._tables(sizes)
         old, new = self._source_dims[edges[:, None], source], self._target_dims[edges[:, None], to]
         was_split, is_split, partial = _mask(old >= 0), _mask(new >= 0), _mask(old == PARTIAL)
-        moved = was_split & is_split & _mask(old != new)
-        along = was_split & ~is_split, moved, partial & is_split, partial & ~is_split  # the axes of each of _KINDS
-        buffers = was_split & is_split, was_split, was_split, was_split | partial & is_split  # what splits its buffer
+        moves = (old >= 0) & (new >= 0) & (old != new)
+        moved = _mask(moves)
+        # XLA can move axes from one dimension to one other. For anything more, it gathers the whole array.
+        tangled = (moved > 0) & ((was_split != is_split) | _differ(np.where(moves, old * 32.0 + new, WHOLE)))
+        kept = was_split & is_split & (tangled - 1)
+        gathered, moved, scattered, reduced = was_split & ~kept, moved & kept, partial & is_split, partial & ~is_split
         size, runs = self.edge_bytes[edges], self._runs[edges]
-        gather_s, move_s, scatter_s, reduce_s = (
-            size / shards[buffer] * per_byte[kind, axes] + runs * latency_s[kind, axes]
-            for kind, (axes, buffer) in enumerate(zip(along, buffers, strict=True))
-        )
-        # XLA often fails to move one axis while another comes or goes, and then gathers more than it must.
-        move_s *= 1 + 2 * (was_split != is_split)
+
+        def collective_s(kind: int, axes: np.ndarray, buffer_split: np.ndarray) -> np.ndarray:
+            return size / shards[buffer_split] * per_byte[kind, axes] + runs * latency_s[kind, axes]
+
+        reduce_s = collective_s(_ALL_REDUCE, reduced, was_split | scattered) * self._hoisted[edges]
+        time_s = (collective_s(_REDUCE_SCATTER, scattered, was_split) + reduce_s) * self._summed[edges]
+        time_s += collective_s(_ALL_GATHER, gathered, kept) + collective_s(_ALL_TO_ALL, moved, was_split)
         # XLA gathers or scatters several dimensions one after the other, each at up to the full size.
-        leaving = np.where(new == WHOLE, old, np.where(old == PARTIAL, new, WHOLE))
-        apart = _mask((leaving >= 0) & (leaving != leaving.max(-1, keepdims=True))) > 0
-        one_by_one_s = size / shards[was_split & is_split] * per_byte[-1, along[0] | along[2]]
-        time_s = (
-            apart * one_by_one_s
-            + gather_s
-            + move_s
-            + (scatter_s + reduce_s * self._hoisted[edges]) * self._summed[edges]
-        )
+        apart = _differ(np.where(new == WHOLE, old, np.where(old == PARTIAL, new, WHOLE)))
+        time_s += apart * collective_s(_ONE_BY_ONE, gathered | scattered, kept)
         in_use = shards[np.where(self._is_result[edges], was_split, is_split)]
-        copied = (along[0] | moved | along[2]) > 0
-        overlaps, widest = self._overlaps[edges], shards[was_split & is_split]
+        copied, overlaps = (gathered | moved | scattered) > 0, self._overlaps[edges]
+        is_intricate = (moved > 0) | tangled | apart | (scattered > 0) & ~overlaps
         return np.array([
             self._hbm_bytes[edges] / in_use,
             time_s * ~overlaps,
             time_s * overlaps,
             copied * self._held[edges] / in_use,
-            np.square(copied * self._largest[edges] / widest),  # not all at once, so they add in quadrature
-            ((moved > 0) | apart | (along[2] > 0) & ~overlaps) & (self._sources != self._targets)[edges],
+            np.square(copied * self._largest[edges] / shards[kept]),  # not all at once, so they add in quadrature
+            is_intricate & (self._sources != self._targets)[edges],
         ])  # fmt: skip
 
     def _network_tables(self, sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -163,12 +167,12 @@ class Estimator:
             for number, kind in enumerate(_KINDS):
                 rate = network.rates(Collective(name="", bytes=1, kind=kind, groups=groups))
                 rates[:, number, mask] = rate.slowest, rate.latency_s
-            rates[0, -1, mask] = sum(rates[0, 0, mask & 1 << bit] for bit in range(len(sizes)))
+            rates[0, _ONE_BY_ONE, mask] = sum(rates[0, _ALL_GATHER, mask & 1 << bit] for bit in range(len(sizes)))
         return shards, rates[0], rates[1]
 
-    def _kernel_s(self, dtype: str, attention: bool) -> float:
-        kernel = Kernel(name="", bytes=0, flops=1, dtype=dtype, kind="attention" if attention else "matmul")
-        return float(roofline(kernel, self.target.cluster.gpu, self.target.stack).compute_s)
+    def _roofline(self, flops: int, size: int, kind: Any = "other", dtype: str = "bf16") -> Roofline:
+        kernel, gpu = Kernel(name="", bytes=size, flops=flops, kind=kind, dtype=dtype), self.target.cluster.gpu
+        return ideal_roofline(kernel, gpu) if self.target.ideal else roofline(kernel, gpu, self.target.stack)
 
     def _column(self, field: str, dtype: type) -> np.ndarray:
         return np.array([getattr(edge, field) for edge in self.edges], dtype)
@@ -315,6 +319,11 @@ class Estimator:
             op for op in self.graph.operations if op.kind == "indexed" and op.name.startswith(("scatter", "dynamic_u"))
         )
         return {operation.operands[0] for operation in users} & self.constants
+
+
+def _differ(dims: np.ndarray) -> np.ndarray:
+    """Whether the mesh axes, along the last dimension, name more than one dimension of an array."""
+    return _mask((dims >= 0) & (dims != dims.max(-1, keepdims=True))) > 0
 
 
 def _mask(axes: np.ndarray) -> np.ndarray:

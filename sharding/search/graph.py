@@ -69,12 +69,13 @@ class Operation:
     factors: tuple[Factor, ...]
     count: float = 1.0  # runs a step
     flops: float = 0.0
+    groups: int = 1  # of a ragged dot
     dtype: str = ""  # of a product's operands, by XLA's name
     backward: bool = False  # autodiff wrote it, and it is not recomputation
     attention: bool = False  # it is inside a fused attention kernel
     key: str = ""  # finds the equation again in another trace of the step; empty if it takes no constraint
     where: str = ""  # file:line
-    stack: int = 0  # a product's call stack, as a number that repeated layers share
+    call: int = 0  # numbers the user's call stack. Repeated layers share it, as do an operation and its gradient
 
     @property
     def slots(self) -> tuple[int, ...]:
@@ -123,8 +124,3 @@ class Sharding:
     outputs: tuple[Spec, ...]
     sites: dict[tuple[str, int], tuple[Spec, ...]]  # the constraints by an equation's key and slot
     constraints: tuple[Constraint, ...]  # the same by source line
-
-    @property
-    def ends(self) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
-        """The specs of the step's arguments, and those of its results."""
-        return self.inputs, self.outputs

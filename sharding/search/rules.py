@@ -109,12 +109,12 @@ def _batched(matrix_dims: int) -> Rule:
 
 
 def _resized(params: dict[str, Any], shapes: Shapes) -> list[Factor]:
-    """Slices, pads, splits and concatenations. Along a dimension whose size changes, the data changes devices."""
+    """Slices, pads, splits and concatenations. Along a dimension whose size changes, XLA shifts the data in rounds."""
     factors = []
     for factor in aligned(shapes):
         sizes = {shapes[slot][dim] for slot, dim in factor.places}
         if len(sizes) == 1 or min(sizes) > 1:
-            factors.append(factor._replace(exchanged=float(len(sizes) > 1)))
+            factors.append(factor._replace(exchanged=2.0 if len(sizes) > 1 else 0.0))
     return factors
 
 

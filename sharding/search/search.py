@@ -45,10 +45,10 @@ class Plan:
 
 
 class Search:
-    """The plans for one step. `capacity_bytes` is the most memory that the estimate may show for a plan that fits."""
+    """The plans for one step."""
 
-    def __init__(self, estimator: Estimator, capacity_bytes: float) -> None:
-        self.estimator, self.capacity_bytes = estimator, capacity_bytes
+    def __init__(self, estimator: Estimator) -> None:
+        self.estimator, self._capacity_bytes = estimator, math.inf
         self.estimated = 0  # how many choices have been estimated
         self._families = families = estimator.classes.families
         # For each dimension of each family. The last column stands for WHOLE.
@@ -71,8 +71,15 @@ class Search:
         self._products = estimator.flops_s if estimator.flops_s.any() else work
         self._weights = work / max(work.sum(), 1e-30) + memory / max(memory.sum(), 1)  # how much each family matters
 
-    def plans(self, gpus: int, mesh: Mapping[str, int] | None = None) -> list[Plan]:
-        """Returns the distinct plans that the search arrives at, best first. With `mesh`, all are on that mesh."""
+    def plans(self, gpus: int, capacity_bytes: float, mesh: Mapping[str, int] | None = None) -> list[Plan]:
+        """Returns the distinct plans that the search arrives at, best first.
+
+        Args:
+            gpus: The number of devices.
+            capacity_bytes: The most memory that the estimate may show for a plan that fits.
+            mesh: The axes' sizes, if they are given.
+        """
+        self._capacity_bytes = max(capacity_bytes, 1)
         if mesh:
             split = {axis: size for axis, size in mesh.items() if size > 1}
             return self._distinct(list(self._on_mesh(tuple(split.values()) or (1,), list(split))))
@@ -83,13 +90,15 @@ class Search:
         refined = [self._merged(plan) for parent in parents[:REFINED] for plan in self._refined(parent)]
         return self._distinct(plans + refined)
 
-    def style(self, plan: Plan) -> frozenset[tuple[int, bool]]:
+    def style(self, plan: Plan) -> tuple[frozenset[tuple[int, bool]], bool]:
         """Returns what plans have in common that compile alike, whatever their axes' sizes.
 
         For each axis, that is the class that it splits in the largest product, and whether it splits the arguments.
         """
         largest, stored = self._products.argmax(), self._arguments @ (plan.choice != WHOLE) > 0.5
-        return frozenset(zip(self._classes[largest, plan.choice[largest]].tolist(), stored.tolist(), strict=True))
+        return frozenset(
+            zip(self._classes[largest, plan.choice[largest]].tolist(), stored.tolist(), strict=True)
+        ), plan.detailed
 
     def _on_mesh(self, sizes: tuple[int, ...], names: Sequence[str] = ()) -> Iterator[Plan]:
         """Gives the innermost axis each role in turn, finds the best for the others, and descends from there."""
@@ -145,7 +154,7 @@ class Search:
             own[(own == minor) & ~complete[:, None]] = WHOLE
         self.estimated += len(choices)
         time_s, memory_bytes, moved, busy = self.estimator(sizes, choice, choices)
-        excess = np.maximum(memory_bytes / self.capacity_bytes, 1)
+        excess = np.maximum(memory_bytes / self._capacity_bytes, 1)
         # A tiny step is fastest on one device, but that is no answer to how to shard it.
         costs = time_s * excess**8 * np.where(busy < 0.5, 1e3, 1) * (1 + AXIS_COST * len(sizes) + MOVE_COST * moved)
         # Among equals, the move that comes first is the simplest.

@@ -19,25 +19,11 @@ from ..compiler.kernels import equations
 from ..compiler.lowering import lower_trace, on_mesh, program_of, traced
 from ..compiler.program import Program
 from .analysis import graph_of
-from .graph import Graph, Sharding, Spec, partition_spec
+from .graph import Sharding, Spec, partition_spec
 from .rewriting import constrained, only_mesh, opened, unsharded
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 _NUMBERS = (bool, int, float, complex)
-
-
-def run_sharded(jaxpr: Any, sharding: Sharding, mesh: Mesh | AbstractMesh, *arrays: Any) -> list[Any]:
-    """Calls a jaxpr with the constraints of `sharding` in place of its own."""
-
-    @functools.cache
-    def constraint(spec: Spec, aval: Any) -> Any:
-        placed = NamedSharding(mesh, partition_spec(spec))
-        return jax.make_jaxpr(lambda array: jax.lax.with_sharding_constraint(array, placed))(aval).eqns[-1]
-
-    def wrappers(key: str, slot: int) -> list[Any]:
-        return [functools.partial(constraint, spec) for spec in sharding.sites.get((key, slot), ())]
-
-    return core.jaxpr_as_fun(constrained(unsharded(jaxpr, mesh.abstract_mesh), wrappers))(*arrays)
 
 
 class TracedStep:
@@ -55,7 +41,7 @@ class TracedStep:
         self, jaxpr: Any, name: str, paths: Sequence[str], donated: Sequence[bool], options: dict[str, Any]
     ) -> None:
         self._jaxpr, self.name, self._options = jaxpr, name, options
-        self.graph: Graph = graph_of(unsharded(jaxpr, AbstractMesh((), ())), paths, donated)
+        self.graph = graph_of(unsharded(jaxpr, AbstractMesh((), ())), paths, donated)
 
     @property
     def has_shardings(self) -> bool:
@@ -68,182 +54,208 @@ class TracedStep:
         return any(isinstance(mesh, Mesh | AbstractMesh) and mesh.size > 1 for mesh in meshes)
 
     def lower(self, sharding: Sharding) -> Program:
-        """Returns the program that `FlatStep.sharded` would run."""
+        """Returns the program that `UsersStep.sharded` would run."""
         auto = (AxisType.Auto,) * len(sharding.mesh)
         mesh = AbstractMesh(tuple(sharding.mesh.values()), tuple(sharding.mesh), axis_types=auto)
-        inputs, outputs = ([NamedSharding(mesh, partition_spec(spec)) for spec in specs] for specs in sharding.ends)
 
         def step(*arrays: Any) -> list[Any]:
-            return run_sharded(self._jaxpr, sharding, mesh, *arrays)
+            return _run_sharded(self._jaxpr, sharding, mesh, arrays)
 
         step.__name__ = step.__qualname__ = self.name
         donated = [place for place, argument in enumerate(self.graph.inputs) if argument.donated]
-        types = [_type_of(aval, placed) for aval, placed in zip(self._jaxpr.in_avals, inputs, strict=True)]
-        with traced(jax.jit(step, out_shardings=outputs, donate_argnums=donated), types) as trace:
+        types = list(map(_type_of, self._jaxpr.in_avals, _placed(sharding.inputs, mesh)))
+        with only_mesh(mesh), traced(jax.jit(step, donate_argnums=donated), types) as trace:
             body = opened(trace.jaxpr)  # findings name the arguments as the user does
             body._debug_info = body.debug_info._replace(arg_names=tuple(path for path, *_ in self.graph.inputs))
             program = program_of(lower_trace(trace))
         return replace(program, options=program.options | self._options)
 
 
-class FlatStep:
-    """A function of pytrees as a function of arrays.
+def _run_sharded(jaxpr: Any, sharding: Sharding, mesh: Mesh | AbstractMesh, arrays: Sequence[Any]) -> list[Any]:
+    """Calls a jaxpr with the constraints of `sharding` in place of its own."""
 
-    Leaves that are not arrays stay fixed. The values that the step leaves in Flax NNX variables follow its results.
-    """
+    @functools.cache
+    def constraint(spec: Spec, aval: Any) -> Any:
+        (placed,) = _placed([spec], mesh)
+        return jax.make_jaxpr(lambda array: jax.lax.with_sharding_constraint(array, placed))(aval).eqns[-1]
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
-        if not callable(function):
-            kind = type(function).__name__
-            raise InputError(f"The first argument must be a function, not {kind}. Its arguments follow it.")
-        self._function, self._static = function, _static_arguments(function, args)
-        leaves, self._tree = jax.tree.flatten_with_path(tuple(args), is_leaf=_is_variable)
-        equinox = sys.modules.get("equinox")
-        filters = equinox and any(isinstance(value, equinox.Module) for value in (function, *args))
-        names = _parameter_names(function, len(args))
-        self._fixed: list[Any] = []  # each leaf, with no array in it
-        self._numbers: list[int | None] = []  # each leaf's place among the arrays; a tied variable comes once
-        self._types: list[jax.ShapeDtypeStruct] = []
-        self._paths: list[str] = []
-        variables: dict[int, int] = {}
-        for (top, *path), leaf in leaves:
-            value = _value(leaf)
-            is_array = top.idx not in self._static and isinstance(value, _ARRAYS if filters else _ARRAYS + _NUMBERS)
-            number = variables.setdefault(id(leaf), len(self._types)) if value is not leaf else len(self._types)
-            self._fixed.append(jax.tree.structure(leaf) if is_array else leaf)
-            self._numbers.append(number if is_array else None)
-            if is_array and number == len(self._types):
-                placed = getattr(value, "sharding", None)
-                self._types.append(_type_of(value, placed if isinstance(placed, NamedSharding) else None))
-                self._paths.append(names[top.idx] + jax.tree_util.keystr(tuple(path)))
-        self._variables = [number for number in dict.fromkeys(variables.values()) if number in self._numbers]
-        meshes = (array.sharding.mesh.abstract_mesh for array in self._types if array.sharding)
-        self._mesh = next(meshes, jax.sharding.get_abstract_mesh())
-        self._donated: list[bool] = []
+    def wrappers(key: str, slot: int) -> list[Any]:
+        return [functools.partial(constraint, spec) for spec in sharding.sites.get((key, slot), ())]
 
-    def trace(self) -> TracedStep:
-        """Traces the step with stand-ins for what needs a GPU."""
-        start_quietly()
-        with only_mesh(self._mesh), traced(lambda *xs: self._call(xs).arrays, self._types) as trace:
-            self._donated = list(trace._params["donated_invars"])
-            name = getattr(getattr(self._function, "func", self._function), "__name__", "step")
-            jaxpr = trace.jaxpr
-        return TracedStep(jaxpr, name, self._paths, self._donated, self._options)
+    with only_mesh(mesh.abstract_mesh):
+        results = core.jaxpr_as_fun(constrained(unsharded(jaxpr, mesh.abstract_mesh), wrappers))(*arrays)
+        return jax.lax.with_sharding_constraint(list(results), _placed(sharding.outputs, mesh))
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return dict(getattr(getattr(self._function, "_jit_info", None), "compiler_options_kvs", ()))
 
-    def _call(self, arrays: Sequence[Any], fixed: Sequence[Any] | None = None) -> "_Results":
-        boxed: dict[int, Any] = {}
-        leaves = [
-            leaf if number is None else boxed.setdefault(number, jax.tree.unflatten(leaf, [arrays[number]]))
-            for leaf, number in zip(fixed or self._fixed, self._numbers, strict=True)
-        ]
-        function = self._function if self._mesh.empty else on_mesh(self._function, self._mesh)
-        results, tree = jax.tree.flatten(function(*jax.tree.unflatten(self._tree, leaves)))
-        is_array = [isinstance(result, _ARRAYS) for result in results]
-        given = [result for result, wanted in zip(results, is_array, strict=True) if wanted]
-        others = tuple(None if wanted else result for result, wanted in zip(results, is_array, strict=True))
-        return _Results([*given, *(_value(boxed[number]) for number in self._variables)], tree, others)
-
-    def sharded(self, sharding: Sharding, mesh: Mesh | AbstractMesh) -> tuple[Callable[..., Any], Any]:
-        """Returns the step, jitted under `sharding`, and the sharding of each leaf of its arguments."""
-        _check_mesh(mesh, sharding.mesh)
-        inputs, outputs = ([NamedSharding(mesh, partition_spec(spec)) for spec in specs] for specs in sharding.ends)
-        shardings = self._like_arguments(inputs)
-
-        def run(*args: Any) -> _Results:
-            arrays, fixed = self._split(args)
-            # The step is traced anew, with the real kernels in place of our stand-ins.
-            types = [_type_of(array, old.sharding) for array, old in zip(arrays, self._types, strict=True)]
-            with only_mesh(self._mesh):
-                jaxpr, shapes = jax.make_jaxpr(lambda *xs: self._call(xs, fixed), return_shape=True)(*types)
-            with only_mesh(mesh.abstract_mesh):
-                results = run_sharded(jaxpr, sharding, mesh, *jax.lax.with_sharding_constraint(arrays, inputs))
-                return replace(shapes, arrays=jax.lax.with_sharding_constraint(results, outputs))
-
-        options = self._options or None
-        if self._variables or len(self._types) + len(jax.tree.leaves(self._static_values)) < len(self._fixed):
-            return _ShardedStep(self, run, inputs, options), shardings
-
-        @functools.wraps(getattr(self._function, "__wrapped__", self._function), updated=())
-        def step(*args: Any) -> Any:
-            return run(*args).rebuilt()
-
-        donations = self._like_arguments(self._donated)
-        donated = [place for place, flags in enumerate(donations) if all(jax.tree.leaves(flags) or [False])]
-        dynamic = tuple(placed for place, placed in enumerate(shardings) if place not in self._static)
-        settings = {"static_argnums": self._static, "donate_argnums": donated, "compiler_options": options}
-        return jax.jit(step, in_shardings=dynamic, **settings), shardings
-
-    def as_written(self, wanted: dict[str, int], mesh: Mesh | AbstractMesh) -> tuple[Callable[..., Any], Any]:
-        """Returns the step with the sharding that it came with, and its arguments' own shardings on `mesh`."""
-        _check_mesh(mesh, wanted, auto=False)
-        placed = [array.sharding and NamedSharding(mesh, array.sharding.spec) for array in self._types]
-        plain = inspect.isfunction(self._function) and len(self._types) == len(self._fixed) and not self._variables
-        return jax.jit(self._function) if plain else self._function, self._like_arguments(placed)
-
-    def _like_arguments(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        """Returns a tree like the arguments, with one of `values` for each array and None for each other leaf."""
-        leaves = zip(self._fixed, self._numbers, strict=True)
-        return self._tree.unflatten(None if at is None else box.unflatten([values[at]]) for box, at in leaves)
-
-    @property
-    def _static_values(self) -> list[Any]:
-        args = jax.tree.unflatten(self._tree, self._fixed)
-        return [args[place] for place in self._static]
-
-    def _split(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """Returns the arrays among arguments like the first ones, and each leaf without its array."""
-        leaves = list(zip(self._tree.flatten_up_to(tuple(args)), self._numbers, strict=True))
-        arrays = {number: _value(leaf) for leaf, number in leaves if number is not None}
-        return list(arrays.values()), [leaf if number is None else jax.tree.structure(leaf) for leaf, number in leaves]
+def _placed(specs: Sequence[Spec], mesh: Mesh | AbstractMesh) -> list[NamedSharding]:
+    return [NamedSharding(mesh, partition_spec(spec)) for spec in specs]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Results:
-    """What a step returns: its arrays, then the values of its variables, and whatever else its results hold."""
+    """What a step returns, in a form that can leave a `jit`: its arrays, and then the values of its NNX variables."""
 
     arrays: list[Any]
     tree: Any = field(metadata={"static": True})
-    others: tuple[Any, ...] = field(metadata={"static": True})
+    others: tuple[Any, ...] = field(metadata={"static": True})  # each leaf, or None for an array
 
     def rebuilt(self) -> Any:
         arrays = iter(self.arrays)
-        return jax.tree.unflatten(self.tree, [next(arrays) if other is None else other for other in self.others])
+        return self.tree.unflatten(next(arrays) if other is None else other for other in self.others)
 
 
-class _ShardedStep:
-    """A jitted step whose arguments `jax.jit` cannot take: they hold NNX variables, or leaves that are not arrays."""
+class _Arguments:
+    """Takes a step's arguments apart into arrays and a *skeleton*, and puts them together again.
 
-    def __init__(self, flat: FlatStep, run: Callable[..., _Results], inputs: list[Any], options: Any) -> None:
-        def step(fixed: tuple[Any, ...], *arrays: Any) -> _Results:
-            pairs = zip(fixed, flat._numbers, strict=True)
-            leaves = [leaf if at is None else jax.tree.unflatten(leaf, [arrays[at]]) for leaf, at in pairs]
-            return run(*jax.tree.unflatten(flat._tree, leaves))
+    The skeleton has each leaf that is not an array, and in an array's place the structure of what held it: an NNX
+    variable, or nothing.
 
-        donated = [place for place, given in enumerate(flat._donated, 1) if given]
-        self._flat = flat
-        self._jitted = jax.jit(
-            step, static_argnums=0, in_shardings=tuple(inputs), donate_argnums=donated, compiler_options=options
+    Attributes:
+        skeleton: That of the arguments that were given.
+        types: The type of each array. A variable that is tied, and so comes twice, has one.
+        paths: The name of each array.
+        variables: The numbers of the arrays that NNX variables hold.
+    """
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], static: Sequence[int]) -> None:
+        leaves, self._tree = jax.tree.flatten_with_path(tuple(args), is_leaf=_is_variable)
+        equinox = sys.modules.get("equinox")  # it holds Python numbers fixed, where `jax.jit` traces them
+        filters = equinox and any(isinstance(value, equinox.Module) for value in (function, *args))
+        names, tied = _parameter_names(function, len(args)), dict[int, int]()
+        self._numbers: list[int | None] = []  # of each leaf's array
+        self.types: list[jax.ShapeDtypeStruct] = []
+        self.paths: list[str] = []
+        for (top, *path), leaf in leaves:
+            value = _value(leaf)
+            if top.idx in static or not isinstance(value, _ARRAYS if filters else _ARRAYS + _NUMBERS):
+                self._numbers.append(None)
+                continue
+            self._numbers.append(len(self.types) if value is leaf else tied.setdefault(id(leaf), len(self.types)))
+            if self._numbers[-1] == len(self.types):
+                placed = getattr(value, "sharding", None)
+                self.types.append(_type_of(value, placed if isinstance(placed, NamedSharding) else None))
+                self.paths.append(names[top.idx] + jax.tree_util.keystr(tuple(path)))
+        self.variables = list(tied.values())
+        self.skeleton = self.split(args)[0]
+        others = (top.idx for ((top, *_), _), number in zip(leaves, self._numbers, strict=True) if number is None)
+        self.suit_jit = not self.variables and set(others) <= set(static)
+
+    def leaves(self, args: Sequence[Any]) -> list[tuple[Any, int | None]]:
+        """Returns each leaf or variable of arguments like the first ones, with the number of its array."""
+        return list(zip(self._tree.flatten_up_to(tuple(args)), self._numbers, strict=True))
+
+    def split(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+        """Returns the skeleton and the arrays."""
+        leaves = self.leaves(args)
+        arrays = {number: _value(leaf) for leaf, number in leaves if number is not None}
+        return tuple(leaf if number is None else jax.tree.structure(leaf) for leaf, number in leaves), [
+            *arrays.values()
+        ]
+
+    def joined(self, skeleton: Sequence[Any], values: Sequence[Any]) -> tuple[Any, ...]:
+        """Returns the arguments with `values` for their arrays."""
+        held: dict[int, Any] = {}
+        pairs = zip(skeleton, self._numbers, strict=True)
+        return self._tree.unflatten(
+            part if number is None else held.setdefault(number, part.unflatten([values[number]]))
+            for part, number in pairs
         )
 
-    def _flattened(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        arrays, fixed = self._flat._split(args)
-        return tuple(fixed), *arrays
+    def like(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Returns a tree like the arguments, with one of `values` for each array and None for each other leaf."""
+        pairs = zip(self.skeleton, self._numbers, strict=True)
+        return self.joined([None if number is None else part for part, number in pairs], values)
+
+
+class UsersStep:
+    """A function with its arguments, as `analyze` takes them. It is traced with stand-ins for what needs a GPU."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        if not callable(function):
+            kind = type(function).__name__
+            raise InputError(f"The first argument must be a function, not {kind}. Its arguments follow it.")
+        start_quietly()
+        settings = getattr(function, "_jit_info", None)
+        self._function, self._options = function, dict(getattr(settings, "compiler_options_kvs", ()))
+        self._static = [place % len(args) for place in getattr(settings, "static_argnums", ()) if place < len(args)]
+        self._arguments = arguments = _Arguments(function, args, self._static)
+        meshes = (array.sharding.mesh.abstract_mesh for array in arguments.types if array.sharding)
+        self._mesh = next(meshes, jax.sharding.get_abstract_mesh())
+
+        def flat(*arrays: Any) -> list[Any]:
+            return self._call(arguments.skeleton, *arrays).arrays
+
+        with only_mesh(self._mesh), traced(flat, arguments.types) as trace:
+            jaxpr, self._donated = trace.jaxpr, list(trace._params["donated_invars"])
+        name = getattr(getattr(function, "func", function), "__name__", "step")
+        self.traced = TracedStep(jaxpr, name, arguments.paths, self._donated, self._options)
+
+    def _call(self, skeleton: Sequence[Any], *arrays: Any) -> _Results:
+        args = self._arguments.joined(skeleton, arrays)
+        function = self._function if self._mesh.empty else on_mesh(self._function, self._mesh)
+        results, tree = jax.tree.flatten(function(*args))
+        new_values = self._arguments.split(args)[1] if self._arguments.variables else []
+        given = [result for result in results if isinstance(result, _ARRAYS)]
+        others = tuple(None if isinstance(result, _ARRAYS) else result for result in results)
+        return _Results(given + [new_values[number] for number in self._arguments.variables], tree, others)
+
+    def sharded(self, sharding: Sharding, mesh: Mesh | AbstractMesh) -> tuple[Callable[..., Any], Any]:
+        """Returns the step, jitted under `sharding`, and the sharding of each leaf of its arguments."""
+        _check_mesh(mesh, sharding.mesh, [AxisType.Auto])
+        arguments, inputs = self._arguments, _placed(sharding.inputs, mesh)
+        shardings = arguments.like(inputs)
+        jit = functools.partial(jax.jit, compiler_options=self._options or None)
+
+        def run(skeleton: Sequence[Any], *arrays: Any) -> _Results:
+            # The step is traced anew, with the real kernels in place of our stand-ins.
+            types = [_type_of(array, first.sharding) for array, first in zip(arrays, arguments.types, strict=True)]
+            with only_mesh(self._mesh):
+                jaxpr, results = jax.make_jaxpr(functools.partial(self._call, skeleton), return_shape=True)(*types)
+            return replace(results, arrays=_run_sharded(jaxpr, sharding, mesh, arrays))
+
+        if not arguments.suit_jit:
+            donated = [place for place, given in enumerate(self._donated, 1) if given]
+            jitted = jit(run, static_argnums=0, in_shardings=tuple(inputs), donate_argnums=donated)
+            return _FlatJit(jitted, arguments), shardings
+
+        def step(*args: Any) -> Any:
+            skeleton, arrays = arguments.split(args)
+            return run(skeleton, *arrays).rebuilt()
+
+        step.__name__ = step.__qualname__ = self.traced.name
+        donations = map(jax.tree.leaves, arguments.like(self._donated))
+        donated = [place for place, flags in enumerate(donations) if flags and all(flags)]
+        dynamic = tuple(placed for place, placed in enumerate(shardings) if place not in self._static)
+        return jit(step, in_shardings=dynamic, static_argnums=self._static, donate_argnums=donated), shardings
+
+    def as_written(self, own_mesh: dict[str, int], mesh: Mesh | AbstractMesh) -> tuple[Callable[..., Any], Any]:
+        """Returns the step with the sharding that it came with, and its arguments' own shardings on `mesh`."""
+        _check_mesh(mesh, own_mesh, list(AxisType))
+        placed = [array.sharding and NamedSharding(mesh, array.sharding.spec) for array in self._arguments.types]
+        is_plain = inspect.isfunction(self._function) and self._arguments.suit_jit
+        return jax.jit(self._function) if is_plain else self._function, self._arguments.like(placed)
+
+
+@dataclass(frozen=True)
+class _FlatJit:
+    """A jitted step whose arguments `jax.jit` cannot take: they hold NNX variables, or leaves that are not arrays."""
+
+    jitted: Any
+    arguments: _Arguments
 
     def __call__(self, *args: Any) -> Any:
-        results, flat = self._jitted(*self._flattened(args)), self._flat
-        updated = dict(zip(flat._variables[::-1], results.arrays[::-1], strict=False))
-        for leaf, number in zip(flat._tree.flatten_up_to(args), flat._numbers, strict=True):
+        skeleton, arrays = self.arguments.split(args)
+        results = self.jitted(skeleton, *arrays)
+        updated = dict(zip(self.arguments.variables[::-1], results.arrays[::-1], strict=False))
+        for leaf, number in self.arguments.leaves(args):
             if number in updated:
                 leaf.set_raw_value(updated[number])
         return results.rebuilt()
 
     def trace(self, *args: Any) -> Any:
-        return self._jitted.trace(*self._flattened(args))
+        skeleton, arrays = self.arguments.split(args)
+        return self.jitted.trace(skeleton, *arrays)
 
     def lower(self, *args: Any) -> Any:
         return self.trace(*args).lower()
@@ -263,23 +275,18 @@ def _type_of(array: Any, sharding: NamedSharding | None) -> jax.ShapeDtypeStruct
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
-def _static_arguments(function: Callable[..., Any], args: Sequence[Any]) -> tuple[int, ...]:
-    places = getattr(getattr(function, "_jit_info", None), "static_argnums", ())
-    return tuple(place % len(args) for place in places if -len(args) <= place < len(args))
-
-
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
-        parameters = {}.values()
+        parameters = []
     names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
     return [names[place] if place < len(names) else f"args[{place}]" for place in range(count)]
 
 
-def _check_mesh(mesh: Any, wanted: dict[str, int], *, auto: bool = True) -> None:
+def _check_mesh(mesh: Any, wanted: dict[str, int], kinds: Sequence[AxisType]) -> None:
     make = f"jax.make_mesh({(*wanted.values(),)}, {(*wanted,)}, (jax.sharding.AxisType.Auto,) * {len(wanted)})"
     if not isinstance(mesh, Mesh | AbstractMesh) or dict(mesh.shape) != wanted:
         raise InputError(f"This sharding is for another mesh than {mesh!s:.200}. Give apply {make}.")
-    if auto and not all(kind == AxisType.Auto for kind in mesh.axis_types):
+    if not all(kind in kinds for kind in mesh.axis_types):
         raise InputError(f"The mesh's axes must all be Auto. Give apply {make}.")

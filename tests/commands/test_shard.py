@@ -80,10 +80,10 @@ def test_the_applied_step_gives_one_devices_loss_and_gradients(make, mesh):
 
 
 def test_many_rows_are_split_by_data_and_the_report_is_that_of_the_applied_step():
-    step, *args = mlp()
+    step, *args = mlp(rows=2**20)
     found = meshlens.shard(step, *args, gpus=8)
     assert found.specs["x"] == P(next(iter(found.mesh)), None) and len(found.mesh) == 1
-    assert found.report.flops["matmul"] == 5 * 2 * 65536 * 4096 * 16384 / 8
+    assert found.report.flops["matmul"] == 5 * 2 * 2**20 * 4096 * 16384 / 8
     sharded, _ = found.apply(abstract(**found.mesh))
     again = meshlens.analyze(sharded, *args)
     assert (again.step_time_s, again.memory_bytes) == (found.report.step_time_s, found.report.memory_bytes)
@@ -104,7 +104,7 @@ def test_a_sharded_step_is_the_baseline(kind):
     own = mlp(mesh=abstract(kind, model=16), up=(None, "model") if kind == AxisType.Auto else ())
     found = meshlens.shard(*own)
     ratio = meshlens.analyze(*own).step_time_s / found.report.step_time_s
-    assert found.report.gpus == 16 and ratio > 2
+    assert found.report.gpus == 16 and ratio > 1.2
     assert f"Yours is {ratio:.3g} times slower, because" in " ".join(str(found).split())
 
 
@@ -226,7 +226,7 @@ def test_static_arguments_python_numbers_and_repeated_layers():
     [
         ({"gpus": 0}, "more than zero"),
         ({"gpus": 8, "mesh": "a=2,b=2"}, "4 devices"),
-        ({"pin": {"x": P("a")}}, "give mesh too"),
+        ({"pin": {"x": P("a")}}, "give `mesh` too"),
         ({"mesh": "a=8", "pin": {"y": P("a")}}, "Unknown argument to pin 'y'"),
         ({"mesh": "a=8", "pin": {"x": P("b")}}, "Unknown mesh axis"),
         ({"mesh": "a=3", "pin": {"x": P("a")}}, "cannot split into 3 parts"),

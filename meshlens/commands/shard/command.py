@@ -152,10 +152,10 @@ def _shard_function(
     options.devices()
     pricer = options.pricer(math.inf if timeout_s is None else timeout_s, compiler_options)
     from meshlens.sharding.compiler.lowering import lower
-    from meshlens.sharding.search.steps import FlatStep
+    from meshlens.sharding.search.steps import UsersStep
 
-    step = FlatStep(function, args)
-    traced = step.trace()
+    step = UsersStep(function, args)
+    traced = step.traced
     own = lower(function, args) if traced.has_shardings else None
     found = replace(_found(options, traced.name, traced.graph, traced.lower, pricer, own, []), step=step)
     options.draw(found)

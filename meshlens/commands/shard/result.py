@@ -32,7 +32,7 @@ class FoundSharding(Result):
         enough: If none fits, the best attempt on the fewest GPUs that were found to do.
         notes: What a reader of the answer has to know.
         strict: Whether the command fails if the best does not fit, or has only a lower bound for a price.
-        step: The user's function, as a `FlatStep`. A script has none.
+        step: The user's function, as a `UsersStep`. A script has none.
     """
 
     title: str

@@ -79,6 +79,11 @@ def view(found: FoundSharding, full: bool) -> View:
     notes = [*found.notes, *report.notes]
     if unknown:
         notes.append(f"No sharding rule is known for {listed(unknown[:8])}. That is left to XLA, which may gather it.")
+    if ragged := next((operation for operation in found.graph.operations if operation.groups > 1), None):
+        notes.append(
+            f"XLA cannot split the ragged dot at {_short(ragged.where)} by rows or by experts. For data or expert "
+            "parallelism there, route each device's own tokens inside a shard_map."
+        )
     compiled = f"Estimated {found.estimated:,} shardings, and compiled these"
     ranking = ranking_view(
         {attempt.name: attempt.report for attempt in found.attempts},
