@@ -167,7 +167,8 @@ class _Walk:
         names = [*signature.operands, *(result.dimensions for result in signature.results)]
         factors, flops = rules.library_kernel(kernel, names, [array.shape for array in types])
         context = replace(context, attention=hasattr(kernel, "band"))
-        self._add("library_kernel", "product", operands, results, factors, context, flops=flops, dtype=_dtype(equation))
+        kind = "product" if flops else "kernel"
+        self._add("library_kernel", kind, operands, results, factors, context, flops=flops, dtype=_dtype(equation))
 
     def _loop(self, equation: Any, operands: list[int], outer: _Context) -> list[int]:
         """A scan, or a while loop, whose body is taken to run once."""
@@ -188,12 +189,12 @@ class _Walk:
             self._link("start", start, tensor, outer)
         first = len(self.operations)
         for stack, tensor in zip(given[whole:], slices, strict=True):
-            self._link("unstack", stack, tensor, context)
+            self._link("scan_in", stack, tensor, context)
         made = self.body(body, [*given[: whole - carried], *carry, *slices], context)
         if "cond_jaxpr" in params:
             self.body(params["cond_jaxpr"], [*operands[: params["cond_nconsts"]], *carry], context)
         for tensor, result in zip(made, results, strict=True):
-            self._link("carry" if result in carry else "stack", tensor, result, context)
+            self._link("carry" if result in carry else "scan_out", tensor, result, context)
         self.loops.append((first, len(self.operations) - 1))
         return results
 

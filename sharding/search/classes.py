@@ -124,8 +124,9 @@ class Classes:
         """The classes that only number a scan's iterations, such as stacked layers. They are never split."""
         stacks, multiplied = set[int](), set[int]()
         for operation, factors in zip(self.graph.operations, self._factors, strict=True):
-            if operation.kind == "link" and operation.name in ("stack", "unstack"):
-                stacks.add(self._classes[self._first[operation.slots[operation.name == "stack"]]])
+            if operation.name in ("scan_in", "scan_out"):
+                (stack,) = operation.operands if operation.name == "scan_in" else operation.results
+                stacks.add(self._classes[self._first[stack]])
             elif operation.kind == "product":
                 multiplied.update(self._classes[numbers[0]] for numbers in factors.values())
         return stacks - multiplied

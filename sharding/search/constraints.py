@@ -13,9 +13,9 @@ from functools import cached_property
 import numpy as np
 
 from .classes import Member
-from .estimate import PARTIAL, WHOLE, Estimator, slot_dims
 from .graph import Constraint, Operation, Sharding, Spec
 from .search import Plan
+from .traffic import PARTIAL, WHOLE, Traffic, slot_dims
 
 # Which constraints to write. Each level adds to the one before: none; where XLA could propagate a sharding that the
 # plan does not want; on every product's result; on every operand that is gathered.
@@ -28,8 +28,8 @@ Splits = tuple[int, ...]  # the dimension of an array that each mesh axis splits
 class Writer:
     """Writes one plan out. Its axes are named for their roles, unless the user gave the `mesh`."""
 
-    def __init__(self, estimator: Estimator, plan: Plan, mesh: Mapping[str, int] | None = None) -> None:
-        self._estimator, self._graph, self._classes = estimator, estimator.graph, estimator.classes
+    def __init__(self, traffic: Traffic, plan: Plan, mesh: Mapping[str, int] | None = None) -> None:
+        self._traffic, self._graph, self._classes = traffic, traffic.classes.graph, traffic.classes
         self._choice: list[list[int]] = plan.choice.tolist()
         roles = [self._role(column) for column in plan.choice.T]
         numbers = (roles[: axis + 1].count(role) for axis, role in enumerate(roles))
@@ -87,7 +87,7 @@ class Writer:
         for slot, (tensor, home) in enumerate(zip(operation.slots, homes, strict=True)):
             running, stored = self._splits(member.family, slot_dims(operation, member.own, slot)), self._splits(*home)
             changes = [(ran, kept) for ran, kept in zip(running, stored, strict=True) if ran != kept]
-            is_large = sizes[slot] >= max(sizes) * SMALL_SHARE and tensor not in self._estimator.constants
+            is_large = sizes[slot] >= max(sizes) * SMALL_SHARE and tensor not in self._traffic.constants
             moves = is_large and any(min(change) >= 0 for change in changes)
             if slot >= results:
                 if moves and PARTIAL not in running:
@@ -102,7 +102,9 @@ class Writer:
                 for factor, dim in itertools.product(operation.factors, gathered)
             )
             # Left free, the gradient of an activation that is only cut up here might be worked out whole.
-            is_cut = changes and not gathered and tensor in self._estimator.fed and is_heavy and detail >= PRODUCTS
+            is_cut = (
+                changes and not gathered and tensor in self._traffic.activations and is_heavy and detail >= PRODUCTS
+            )
             if moves or is_cut or (gathered and (detail == OPERANDS if is_heavy else is_large)):
                 yield slot, [stored, running]
             elif gathered and is_lookup and slot == 0:  # XLA gathers a split table badly, by all its rows
@@ -145,7 +147,7 @@ class Writer:
         """
         axes, families = range(len(self._axes)), self._classes.families
         lateness: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(axes)))
-        for edge, size in zip(self._estimator.edges, self._estimator.edge_bytes, strict=True):
+        for edge, load in self._traffic.edges.items():
             ends = [(edge.source, edge.source_dims), (edge.target, edge.target_dims)]
             (family, dims), (runner, runner_dims) = ends[::-1] if edge.is_result else ends
             stored, running = self._splits(family, dims), self._splits(runner, runner_dims)
@@ -156,7 +158,7 @@ class Writer:
                     is_minor = merged and families[runner].dimensions[self._choice[runner][other]].major[0] >= 0
                     if stored[other] != running[other] or is_minor:
                         class_ = families[family].dimensions[dims.index(dim)].class_
-                        lateness[class_][[staying, other]] += -size, size
+                        lateness[class_][[staying, other]] += -load.bytes, load.bytes
         nesting: dict[int, list[int]] = defaultdict(lambda: list(axes))
         nesting.update({class_: np.argsort(late, kind="stable").tolist() for class_, late in lateness.items()})
         for family in families:  # what is pinned sets the order of its classes
@@ -190,7 +192,9 @@ class Writer:
         """The forward pass's products that take a weight, each with that weight's slot."""
         found = []
         for operation, member in zip(self._graph.operations, self._classes.operations, strict=True):
-            weights = [slot for slot, tensor in enumerate(operation.operands[:2]) if tensor not in self._estimator.fed]
+            weights = [
+                slot for slot, tensor in enumerate(operation.operands[:2]) if tensor not in self._traffic.activations
+            ]
             if operation.kind == "product" and not operation.backward and weights:
                 found.append((operation, member, weights[-1]))
         return found

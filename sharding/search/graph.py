@@ -62,7 +62,7 @@ class Operation:
     # fusible   XLA computes it inside its consumer's kernel
     # kernel    any other operation that writes its result
     # indexed   a kernel that touches only a part of its first operand: a gather, a scatter, a dynamic slice
-    # link      passes an array on. It is named start, carry, stack, unstack or branch
+    # link      passes an array on. It is named start, carry, scan_in, scan_out or branch
     kind: Literal["product", "fusible", "kernel", "indexed", "link"]
     operands: tuple[int, ...]  # numbers of tensors
     results: tuple[int, ...]

@@ -34,6 +34,8 @@ def factors_of(name: str, params: dict[str, Any], shapes: Shapes) -> list[Factor
     """Returns the factors of a primitive, or None if it has no rule."""
     if name in _RULES:
         return _RULES[name](params, shapes)
+    if name == "custom_partitioning" and hasattr(params["sharding_rule"], "result_mappings"):
+        return _declared(params["sharding_rule"]) or None
     widest = max(map(len, shapes), default=0)
     if not widest or ((name in _ELEMENTWISE or hasattr(lax, f"{name}_p")) and {*map(len, shapes)} <= {0, widest}):
         return aligned(shapes)
@@ -46,7 +48,7 @@ def kind_of(name: str) -> Any:
         return "product"
     if name in _INDEXED:
         return "indexed"
-    return "kernel" if name in _RULES and name not in _FUSIBLE else "fusible"
+    return "kernel" if (name in _RULES and name not in _FUSIBLE) or name == "custom_partitioning" else "fusible"
 
 
 def flops_of(name: str, params: dict[str, Any], shapes: Shapes) -> float:
@@ -68,6 +70,8 @@ def library_kernel(kernel: Any, names: Sequence[Sequence[str]], shapes: Shapes) 
         for dim, name in enumerate(dimensions):
             places.setdefault(name, []).append((slot, dim))
     sizes = {name: shapes[slot][dim] for name, ((slot, dim), *_) in places.items()}
+    if not hasattr(kernel, "band") and not hasattr(kernel, "lhs"):  # a cast
+        return [_tied(*tied) for tied in places.values()], 0
     if not hasattr(kernel, "band"):  # a matmul, which is split only if it is not grouped
         factors = [] if "g" in places else [_tied(*tied) for tied in places.values()]
         return factors, 2.0 * math.prod(size for name, size in sizes.items() if name not in ("g", "all_groups"))
@@ -269,6 +273,20 @@ def _scatter(*, sums: bool) -> Rule:
         return rows + shared + (indices if sums else [])
 
     return rule
+
+
+def _declared(rule: Any) -> list[Factor]:
+    """The factors in the Shardy rule of a `custom_partitioning` that every result has, and that none merges."""
+    slots, places = (*rule.operand_mappings, *rule.result_mappings), dict[str, list[Place]]()
+    for slot, names in enumerate(slots):
+        for dim, name in enumerate(names if all(isinstance(name, str) and name[0] != "…" for name in names) else ()):
+            places.setdefault(name, []).append((slot, dim))
+    whole = {*rule.need_replication_factors, *rule.permutation_factors}
+    return [
+        _tied(*tied)
+        for name, tied in places.items()
+        if name not in whole and all(name in names for names in rule.result_mappings)
+    ]
 
 
 def _leading(params: dict[str, Any], shapes: Shapes) -> list[Factor]:

@@ -16,7 +16,8 @@ import numpy as np
 
 from meshlens.roofline.workload.rules import divisors
 
-from .estimate import WHOLE, Estimator
+from .estimate import Estimator
+from .traffic import WHOLE
 
 MAX_ROLES = 6
 MAX_CLASSES = 12  # that the descent moves as a whole
@@ -50,7 +51,7 @@ class Search:
     def __init__(self, estimator: Estimator) -> None:
         self.estimator, self._capacity_bytes = estimator, math.inf
         self.estimated = 0  # how many choices have been estimated
-        self._families = families = estimator.classes.families
+        self._families = families = estimator.traffic.classes.families
         # For each dimension of each family. The last column stands for WHOLE.
         self._sizes, self._classes, self._ranks, self._majors = np.full((4, len(families), estimator.width), -1)
         for number, family in enumerate(families):
@@ -61,13 +62,12 @@ class Search:
                 self._majors[at] = labels.index(major) if major in labels else -1
         self._pinned = np.array([family.pinned is not None for family in families])
         self._elements = np.abs(self._sizes).prod(1, dtype=float)
+        graph, members = estimator.traffic.classes.graph, estimator.traffic.classes.tensors
         self._arguments = np.zeros(len(families))  # each family's share of their bytes
-        for argument in estimator.graph.inputs:
-            self._arguments[estimator.classes.tensors[argument.tensor].family] += estimator.graph.tensors[
-                argument.tensor
-            ].bytes
+        for argument in graph.inputs:
+            self._arguments[members[argument.tensor].family] += graph.tensors[argument.tensor].bytes
         self._arguments /= max(self._arguments.sum(), 1)
-        work, memory = estimator.work_s, estimator.live_bytes.max(0)
+        work, memory = estimator.work_s, estimator.traffic.live_bytes.max(0)
         self._products = estimator.flops_s if estimator.flops_s.any() else work
         self._weights = work / max(work.sum(), 1e-30) + memory / max(memory.sum(), 1)  # how much each family matters
 
@@ -153,10 +153,15 @@ class Search:
             complete = np.where(own == major, sizes, 1).prod(1) == self._sizes[family, major]
             own[(own == minor) & ~complete[:, None]] = WHOLE
         self.estimated += len(choices)
-        time_s, memory_bytes, moved, busy = self.estimator(sizes, choice, choices)
+        time_s, memory_bytes, intricate, split_share = self.estimator(sizes, choice, choices)
         excess = np.maximum(memory_bytes / self._capacity_bytes, 1)
         # A tiny step is fastest on one device, but that is no answer to how to shard it.
-        costs = time_s * excess**8 * np.where(busy < 0.5, 1e3, 1) * (1 + AXIS_COST * len(sizes) + MOVE_COST * moved)
+        costs = (
+            time_s
+            * excess**8
+            * np.where(split_share < 0.5, 1e3, 1)
+            * (1 + AXIS_COST * len(sizes) + MOVE_COST * intricate)
+        )
         # Among equals, the move that comes first is the simplest.
         best = int(np.argmax(costs <= costs.min() * (1 + LEAST_GAIN)))
         return Plan(sizes, choices[best], float(costs[best]), float(time_s[best]), float(memory_bytes[best]))

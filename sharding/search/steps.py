@@ -41,6 +41,8 @@ class TracedStep:
         self, jaxpr: Any, name: str, paths: Sequence[str], donated: Sequence[bool], options: dict[str, Any]
     ) -> None:
         self._jaxpr, self.name, self._options = jaxpr, name, options
+        if any(type(effect).__name__.startswith("Ordered") for effect in jaxpr.effects):
+            raise InputError(f"{name} has an ordered callback, which JAX runs on one device only. Pass ordered=False.")
         self.graph = graph_of(unsharded(jaxpr, AbstractMesh((), ())), paths, donated)
 
     @property

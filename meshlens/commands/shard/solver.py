@@ -21,6 +21,7 @@ from meshlens.sharding.search.constraints import CONFLICTS, NONE, OPERANDS, PROD
 from meshlens.sharding.search.estimate import Estimator
 from meshlens.sharding.search.graph import Graph, Sharding
 from meshlens.sharding.search.search import Plan, Search
+from meshlens.sharding.search.traffic import Traffic
 
 from .result import Attempt
 
@@ -56,8 +57,8 @@ class Solver:
 
     def __init__(self, graph: Graph, lower: Callable[[Sharding], Program], pricer: Pricer) -> None:
         self._lower, self._pricer, self._cuda = lower, pricer, pricer.prepare()
-        self._estimator = Estimator(Classes(graph), pricer.target)
-        self._search = Search(self._estimator)
+        self._traffic = Traffic(Classes(graph))
+        self._search = Search(Estimator(self._traffic, pricer.target))
         # The most that the estimate may show for a plan that fits. Each round corrects it.
         self._capacity_bytes = pricer.target.report(Ledger(source="host", mesh={}), findings=False).capacity_bytes
         self._tried: list[Sharding] = []
@@ -159,7 +160,7 @@ class Solver:
         """Writes plans out with their levels of detail until it has a round of new shardings, and compiles those."""
         chosen = []
         for plan, detail in wanted:
-            if (sharding := Writer(self._estimator, plan, mesh).sharding(detail)) not in self._tried:
+            if (sharding := Writer(self._traffic, plan, mesh).sharding(detail)) not in self._tried:
                 self._tried.append(sharding)
                 chosen.append((plan, sharding, self._lower(sharding)))
                 if len(chosen) == ROUND:
