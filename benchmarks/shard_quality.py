@@ -37,7 +37,7 @@ def written(case: Case, compiler: str) -> tuple[meshlens.Report, Any, Any]:
 
 def swept(model: str, gpus: int, settings: str, compiler: str) -> tuple[meshlens.Report, Any, Any]:
     """Returns the sweep's fastest layout, and the step for one device whose microbatch has all its replicas'."""
-    sweep = meshlens.sweep(model=model, gpus=gpus, layout=f"pp=1,{settings}", compiler=compiler, compile=2)
+    sweep = meshlens.sweep(model=model, gpus=gpus, only=f"pp=1,{settings}", compiler=compiler, compile=2)
     best = min((report for report in sweep.reports if report.fits), key=lambda report: report.step_time_s)
     layout = best.layout
     alone = meshlens.Layout(

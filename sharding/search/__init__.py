@@ -1,5 +1,6 @@
 """Finds how to shard a step that was written for one device.
 
-step ─ analysis ─► Graph ─ classes ─► Classes ─ estimate, search ─► Plan ─ constraints ─► Sharding
-                                                    Template + Sharding ─► Program, compiled in a worker
+jaxpr ─ analysis ─► Graph ─► Classes ─► Traffic ─ estimate, search ─► Plan ─ constraints ─► Sharding ─ steps ─► Program
+
+Only `analysis`, `rules`, `rewriting` and `steps` import JAX. For a script, they run in its process.
 """

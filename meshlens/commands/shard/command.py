@@ -34,8 +34,8 @@ from meshlens.roofline.workload.rules import check_gpus
 from meshlens.sharding.capture.process import Launcher
 from meshlens.sharding.compiler.program import Program
 from meshlens.sharding.hlo.declared import Declared
+from meshlens.sharding.search.classes import pinned
 from meshlens.sharding.search.graph import Graph, Sharding
-from meshlens.sharding.search.pins import parse_pin, pinned
 from meshlens.sharding.search.script import inspect_step, lower_step
 
 from .result import FoundSharding
@@ -43,6 +43,15 @@ from .solver import Solver
 
 FIXED = "What is fixed"
 MAX_AXES = 8  # of a given mesh, that have more than one device
+
+
+def parse_pin(text: str, name: str) -> dict[str, Any]:
+    """Reads `PATH=AXES,AXES,...`, where a dimension's axes are joined by `+`, and `None` or nothing leaves it whole."""
+    path, equals, spec = text.rpartition("=")
+    if not (equals and path.strip()):
+        raise InputError(f"{name} takes an argument and its spec, as in \"params['w']=None,model\", not {text[:80]!r}.")
+    dims = [[axis.strip() for axis in dim.split("+")] for dim in spec.split(",")] if spec.strip() else []
+    return {path.strip(): [tuple(axis for axis in axes if axis not in ("", "None")) for axes in dims]}
 
 
 @dataclass(frozen=True, kw_only=True)

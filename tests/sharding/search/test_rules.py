@@ -40,7 +40,7 @@ OPERATIONS = {
     "convolution": (conv, [(2, 10, 12, 4), (3, 3, 4, 6)], [2, 4, 6]),
     "depthwise": (lambda x, k: conv(x, k, feature_group_count=4), [(2, 10, 12, 4), (3, 3, 1, 8)], [2, 4]),
     "kernel's gradient": (kernel_gradient((3, 3, 4, 6)), [(2, 10, 12, 4), (2, 10, 12, 6)], [2, 4, 6]),
-    "lookup": (lambda table, at: lax.gather(table, at, ROWS, (1, 6), mode="clip"), [(8, 6), ints(2, 4, 1)], [2, 4, 6, 8]),
+    "lookup": (lambda x, at: lax.gather(x, at, ROWS, (1, 6), mode="clip"), [(8, 6), ints(2, 4, 1)], [2, 4, 6, 8]),
     "batched gather": (lambda x, at: lax.gather(x, at, PICKS, (1, 1), mode="clip"), [(4, 6), ints(4, 2, 1)], [2, 4, 6]),
     "scatter": (lambda x, at, y: lax.scatter_add(x, at, y, INTO_ROWS), [(8, 6), ints(4, 1), (4, 6)], [4, 6, 8]),
     "split heads": (lambda x: x.reshape(2, 4, 3), [(2, 12)], [2, 4]),
@@ -71,7 +71,8 @@ def test_xla_splits_each_factor_with_at_most_a_sum(name):
         split = {operation.slots[slot]: NamedSharding(mesh, P(*[None] * dim, "x")) for slot, dim in factor.places}
         whole = NamedSharding(mesh, P())
         inputs, output = [split.get(argument.tensor, whole) for argument in graph.inputs], split.get(graph.outputs[0])
-        text = jax.jit(function, in_shardings=inputs, out_shardings=output or whole).lower(*operands).compile().as_text()
+        jitted = jax.jit(function, in_shardings=inputs, out_shardings=output or whole)
+        text = jitted.lower(*operands).compile().as_text()
         collectives = set(re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute)\(", text))
         assert collectives == (set() if output else {"all-reduce"}), factor
 
