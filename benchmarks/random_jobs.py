@@ -7,7 +7,7 @@ from typing import NamedTuple
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.io import join_settings, split_settings
-from meshlens.roofline.workload.job import FROZEN_DTYPES, Job
+from meshlens.roofline.workload.job import EP_KERNELS, FROZEN_DTYPES, Job
 from meshlens.roofline.workload.layout import CHOICES, Layout
 from meshlens.roofline.workload.models import PRESETS, load_model
 from meshlens.roofline.workload.parameters import OPTIMIZERS, parse_targets
@@ -78,13 +78,15 @@ def _draw(rng: random.Random, name: str) -> Case:
         options |= {"lora": pick([8, 64]), "lora_targets": pick(["all", "q+v"]), "frozen_dtype": pick(FROZEN_DTYPES)}
     if model.experts and rng.random() < 0.2:
         options["dispatch"] = "einsum"
+    elif model.experts:
+        options["ep_kernel"] = pick(EP_KERNELS)
     seq_len = min(pick([2048, 4096, 4096, 8192, 32768]), model.positions or 2**20)
     return Case(
         name,
         join_settings(mesh | settings),
         microbatches=mesh["pp"] * pick([1, 2, 4]),
         seq_len=seq_len,
-        precision=pick(["bf16", "bf16", "bf16", "fp8"]),
+        precision=pick(["bf16"] * 5 + ["fp8", "fp8", "int8", "fp32"]),
         attention=pick(["flash"] * 7 + ["naive"]),
         capacity_factor=pick([1.0, 1.25]) if model.experts else 1.0,
         options=join_settings(options),

@@ -24,7 +24,7 @@ from .cluster_file import (
 )
 from .stack import FITTED
 from .topology import Level as Level
-from .topology import Mesh, Placement, Switched, Topology
+from .topology import Mesh, NetworkPlacement, Switched, Topology
 from .torus import Torus
 from .torus_axes import show_shape
 
@@ -34,7 +34,7 @@ SHARED_BY_DEVICES = ("tflops", "gb_s", "memory_gb", "watts")  # how the keys of 
 NO_HOST = {"memory_gb": 0, "gb_s": 31}  # for a file with no [host]: nothing to offload to, over PCIe 4
 
 
-class Words(NamedTuple):
+class ClusterWords(NamedTuple):
     """What the parts of a cluster are called. The first two are singular, and take an s."""
 
     chip: str  # "GPU" or "chip"
@@ -74,15 +74,15 @@ class Cluster:
         return self.topology.widest_tp(self.domain)
 
     @property
-    def words(self) -> Words:
+    def words(self) -> ClusterWords:
         """What its parts are called."""
         networks = self.levels[0].name, self.levels[1].name
         if isinstance(self.topology, Torus):
-            return Words("chip" if self.topology.cores == 1 else "device", "slice", *networks)
+            return ClusterWords("chip" if self.topology.cores == 1 else "device", "slice", *networks)
         by_size = "node" if self.domain <= LARGEST_NODE else "rack"
-        return Words("GPU", self.description.get("nvlink", {}).get("unit", by_size), *networks)
+        return ClusterWords("GPU", self.description.get("nvlink", {}).get("unit", by_size), *networks)
 
-    def place(self, mesh: Mesh) -> Placement:
+    def place(self, mesh: Mesh) -> NetworkPlacement:
         """Lays a mesh, given as the size of each axis with the outermost first, on the network."""
         return self.topology.place(mesh, self.levels, self.gpus_used)
 

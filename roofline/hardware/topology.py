@@ -35,7 +35,7 @@ class Level:
     all_reduce_gain: float = 1.0  # from reducing in the switch (SHARP)
 
 
-class Placement(ABC):
+class NetworkPlacement(ABC):
     """One mesh, or an array of meshes, on a cluster's links.
 
     Attributes:
@@ -77,7 +77,7 @@ class Topology(ABC):
     kind: ClassVar[str]  # "switched", "direct" or "torus"
 
     @abstractmethod
-    def place(self, mesh: Mesh, levels: tuple[Level, ...], gpus_used: int | None) -> Placement:
+    def place(self, mesh: Mesh, levels: tuple[Level, ...], gpus_used: int | None) -> NetworkPlacement:
         """Lays `mesh` on the network. `gpus_used` fixes how many devices of each domain it takes."""
 
     @property
@@ -111,12 +111,12 @@ class Switched(Topology):
 
     kind = "switched"
 
-    def place(self, mesh: Mesh, levels: tuple[Level, ...], gpus_used: int | None) -> Placement:
+    def place(self, mesh: Mesh, levels: tuple[Level, ...], gpus_used: int | None) -> NetworkPlacement:
         """Lays `mesh` on the domains, innermost axis first."""
         return OnSwitches(mesh, levels, gpus_used)
 
 
-class OnSwitches(Placement):
+class OnSwitches(NetworkPlacement):
     """A mesh on a tree of switches, where each level is one set of links."""
 
     def __init__(self, mesh: Mesh, levels: tuple[Level, ...], gpus_used: int | None) -> None:
@@ -199,7 +199,7 @@ class Direct(Topology):
 
     kind = "direct"
 
-    def place(self, mesh: Mesh, levels: tuple[Level, ...], gpus_used: int | None) -> Placement:
+    def place(self, mesh: Mesh, levels: tuple[Level, ...], gpus_used: int | None) -> NetworkPlacement:
         """Lays `mesh` on the nodes, innermost axis first."""
         return _OnDirectLinks(mesh, levels, gpus_used)
 

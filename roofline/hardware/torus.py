@@ -10,8 +10,8 @@ import numpy as np
 from ..errors import InputError
 from ..ledger import Collective, Groups, Strided
 from ..units import Amount
-from .topology import POINT_TO_POINT, Level, Mesh, Placement, Topology
-from .torus_axes import ONE_HOST, Axis, Digits, Pod, Shape, Slicing, Ways, assign, most_compact, show_shape
+from .topology import POINT_TO_POINT, Level, Mesh, NetworkPlacement, Topology
+from .torus_axes import ONE_HOST, Digits, Pod, Shape, Slicing, TorusAxis, Ways, assign, most_compact, show_shape
 
 # What a collective costs on slices of a torus, from how its groups lie along each physical axis.
 
@@ -22,7 +22,7 @@ SLICES = "slices"  # the name of the axis along which the data-centre network jo
 class Line(NamedTuple):
     """The part of a group that lies along one physical axis."""
 
-    axis: Axis
+    axis: TorusAxis
     members: float
     spacing: float  # in hops
     is_ring: bool
@@ -37,10 +37,10 @@ class _Lie(NamedTuple):
     case: np.ndarray  # of each layout
 
 
-class OnTorus(Placement):
+class OnTorus(NetworkPlacement):
     """A mesh on equal slices. Each physical axis is one set of links, and the network between slices is the last."""
 
-    def __init__(self, mesh: Mesh, levels: tuple[Level, ...], axes: tuple[Axis, ...], slices: int) -> None:
+    def __init__(self, mesh: Mesh, levels: tuple[Level, ...], axes: tuple[TorusAxis, ...], slices: int) -> None:
         shape = tuple(axis.length for axis in axes)
         self.axes, self.links = axes, (*[levels[0]] * len(axes), levels[1])
         self.per_domain = math.prod(shape)
@@ -157,14 +157,14 @@ class Torus(Topology):
         """Returns the name by which one of the job's slices is ordered, such as "v5p-256" for 128 chips."""
         return f"{self.cloud_prefix}-{math.prod(self.slicing(gpus).shape) * self.cloud_cores}"
 
-    def place(self, mesh: Mesh, levels: tuple[Level, ...], gpus_used: int | None) -> Placement:
+    def place(self, mesh: Mesh, levels: tuple[Level, ...], gpus_used: int | None) -> NetworkPlacement:
         """Lays `mesh` on the slices as JAX does."""
         gpus = int(np.max(math.prod(mesh.values())))
         shape, slices, wraps = self.slicing(gpus)
         link = 1 / (2 * len(shape))
-        axes = [Axis(*along, link) for along in zip("xyz", shape, wraps, strict=False)]
+        axes = [TorusAxis(*along, link) for along in zip("xyz", shape, wraps, strict=False)]
         if (cores := self._cores_of(gpus)) > 1:
-            axes.append(Axis("core", cores, False, link * cores * CORE_LINK))
+            axes.append(TorusAxis("core", cores, False, link * cores * CORE_LINK))
         return OnTorus(mesh, levels, tuple(axes), slices)
 
     def offers(self, gpus: int) -> bool:

@@ -201,7 +201,7 @@ def _best_split(size: int, free: Shape, shape: Shape) -> Shape:
 # groups are interleaved on the axis, each has 1 / s of that. The tests check all this link by link.
 
 
-class Axis(NamedTuple):
+class TorusAxis(NamedTuple):
     """A physical axis of a slice."""
 
     name: str

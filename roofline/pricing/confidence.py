@@ -51,7 +51,19 @@ def range_case(price: Price, well_measured: Collection[str]) -> str:
     """
     if price.stack.unknown_trainer:
         return "unknown"
-    return "familiar" if platform(price) in well_measured and not (is_moe(price) or price.host_bound) else "varied"
+    return "familiar" if platform(price) in well_measured and not _varying_steps(price) else "varied"
+
+
+def _varying_steps(price: Price) -> str:
+    """Names the kind of step that this is, if trainers differ much in it even on well-measured hardware."""
+    kernels = price.ledger.kernels
+    kinds = {
+        "MoE steps": is_moe(price),
+        "LoRA steps": any("adapter" in kernel.name or "adapter" in kernel.scope for kernel in kernels),
+        "int8 steps": any(kernel.dtype == "s8" and kernel.kind == "matmul" for kernel in kernels),
+        "steps that wait for kernel launches": price.host_bound,
+    }
+    return next((kind for kind, holds in kinds.items() if holds), "")
 
 
 def time_range(price: Price) -> TimeRange:
@@ -79,8 +91,7 @@ def _basis(price: Price, case: str) -> str:
     if not gpu.measured or platform(price) not in FITTED["range"]["well_measured"]:
         runs = f"few published runs have the {stack.profile} stack on the {gpu.name}"
         return f"The range is wide because {runs}, or those disagree."
-    steps = "MoE steps" if is_moe(price) else "steps that wait for kernel launches"
-    return f"The range is wide because {steps} vary much between trainers and their releases."
+    return f"The range is wide because {_varying_steps(price)} vary much between trainers and their releases."
 
 
 def memory_kind(price: Price) -> str:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from .kernels import MASKED, Attended, Flash, Mask, Naive, best_keys
+from .kernels import MASKED, Attended, FlashKernel, Mask, Naive, best_keys
 from .placement import MeshAxes, Placement, positions
 
 
@@ -26,7 +26,7 @@ class _Limits(NamedTuple):
 class _Local:
     """The GPU has the whole sequence, in the ranks' order."""
 
-    kernel: Flash | Naive
+    kernel: FlashKernel | Naive
     seq_len: int
     ranks: int
     axes: MeshAxes
@@ -165,9 +165,9 @@ def _attend_by_heads(plan: _Local, q: Array, k: Array, v: Array, sinks: Array | 
     return trade_for_tokens(_attend(plan, q, k, v, sinks, limits), plan.axes)
 
 
-def _kernel(place: Placement, keep: float) -> Flash | Naive:
+def _kernel(place: Placement, keep: float) -> FlashKernel | Naive:
     if place.job.attention == "flash":
-        return Flash(keep)
+        return FlashKernel(keep)
     # A remat list that keeps attention's output does not keep its scores.
     return Naive(stores=bool(place.layout.keeps("elementwise") or not place.layout.keeps("attn")))
 

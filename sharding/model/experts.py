@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from meshlens.roofline.workload.models import Matrix, Model
 
-from .parts import Axes, Kernels, Linear, Maker, Mlp, Norm, activate, per_token
+from .parts import Axes, Linear, Maker, MatrixWeights, Mlp, Norm, activate, per_token
 from .placement import Placement
 from .quantize import contract
 
@@ -126,7 +126,7 @@ def _combine(slots: Array, bias: Array | None, shares: Array, routes: Routes, pl
     return jnp.sum(outputs * gates[..., None], axis=1)
 
 
-class ExpertMatrices(Kernels):
+class ExpertMatrices(MatrixWeights):
     """The same matrix of every expert."""
 
     def __init__(self, make: Maker, experts: int, matrix: Matrix, segments: tuple[int, ...] = ()) -> None:

@@ -108,7 +108,7 @@ class Naive:
 
 
 @dataclass(frozen=True)
-class Flash:
+class FlashKernel:
     """Keys pass block by block and the backward pass computes the scores again, so none are stored.
 
     On GPUs this is one fused kernel that skips masked blocks, and the HLO reader prices it so.

@@ -96,7 +96,7 @@ class Norm(nnx.Module):
             return y if self.bias is None else y + per_token(self.bias, x)
 
 
-class Kernels(nnx.Module):
+class MatrixWeights(nnx.Module):
     """The weights of a matrix and of its adapters, or those of the same matrix of every one of `experts`.
 
     The logical axis `along` divides the matrix's split side, and `shards` is the one whose shards use it.
@@ -145,7 +145,7 @@ class Kernels(nnx.Module):
         return matmul(matmul(x, shrink, place, exact=True, input_kept_as="nothing"), expand, place, exact=True)
 
 
-class Linear(Kernels):
+class Linear(MatrixWeights):
     """A matrix whose `Matrix.split` side is divided along the logical axis `shards`.
 
     Split by outputs, it takes the residual stream to [W, T, N, outputs / T]; split by inputs, it leads back there.

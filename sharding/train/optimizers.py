@@ -153,7 +153,7 @@ _ELEMENTWISE = {
 }
 
 
-class Rule:
+class ArrayOptimizer:
     """How one trained parameter is updated. The arithmetic is in float32, whatever the dtypes that are kept."""
 
     def __init__(self, storage: Storage, learning_rate: float) -> None:

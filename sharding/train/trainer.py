@@ -16,7 +16,7 @@ from meshlens.roofline.workload.layout import Layout
 
 from ..model import Decoder, Placement
 from ..model.decoder import stacks
-from .optimizers import Rule
+from .optimizers import ArrayOptimizer
 from .passes import Passes, Tree, of_trained
 from .schedule import Batch, arrange, batch_shape, one_by_one, pipelined
 from .storage import Storage
@@ -53,7 +53,7 @@ class Trainer:
         parts = {part: nnx.split(getattr(decoder, part)) for part in names}
         self.graphs = {part: graph for part, (graph, _) in parts.items()}
         self.storages = {part: _storages(part, params, self.place) for part, (_, params) in parts.items()}
-        self.rules = of_trained(lambda storage: Rule(storage, learning_rate), self.storages)
+        self.rules = of_trained(lambda storage: ArrayOptimizer(storage, learning_rate), self.storages)
 
     def gradients(self, weights: Tree, batch: Batch) -> tuple[Array, Tree]:
         """Returns the mean loss of a token, and its gradients in the form of the master weights, `None` if frozen."""
@@ -76,7 +76,9 @@ class Trainer:
         squares = (jnp.sum(jnp.square(gradient.astype(jnp.float32))) for gradient in jax.tree.leaves(gradients))
         clipping = MAX_GRADIENT_NORM / jnp.maximum(jnp.sqrt(sum(squares)), MAX_GRADIENT_NORM)
 
-        def apply(_: Storage, rule: Rule | None, master: Array, gradient: Array, old: optax.OptState) -> State:
+        def apply(
+            _: Storage, rule: ArrayOptimizer | None, master: Array, gradient: Array, old: optax.OptState
+        ) -> State:
             return State(*rule.apply(master, gradient * clipping, old)) if rule else State(master, None)  # type: ignore[arg-type]
 
         applied = jax.tree.map(apply, self.storages, self.rules, state.weights, gradients, state.optimizer)
@@ -96,7 +98,7 @@ class Trainer:
     @cached_property
     def _abstract_state(self) -> State:
         weights = jax.tree.map(lambda storage: storage.master, self.storages)
-        return State(weights, jax.tree.map(Rule.abstract_state, self.rules))
+        return State(weights, jax.tree.map(ArrayOptimizer.abstract_state, self.rules))
 
     @property
     def _shardings(self) -> State:

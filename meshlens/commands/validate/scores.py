@@ -52,7 +52,7 @@ class Errors:
 
 
 @dataclass(frozen=True)
-class Order:
+class GroupRanking:
     """How well the layouts of one group were ranked. `regret` is how much slower our choice ran than the best."""
 
     runs: int
@@ -71,7 +71,7 @@ class Summary:
     in_range: float | None  # of the measured times, the share inside their predicted range
     families: dict[str, Errors]
     stacks: dict[str, Errors]
-    groups: dict[str, Order]
+    groups: dict[str, GroupRanking]
     mean_regret: float | None
     memory_errors: dict[str, float | None]  # by family
     ran_and_fit: float | None
@@ -115,12 +115,12 @@ def _twice_the_ranks(values: Sequence[float]) -> np.ndarray:
     return np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
 
 
-def _order(results: list[Prediction]) -> Order:
+def _order(results: list[Prediction]) -> GroupRanking:
     """Our choice is the fastest by prediction of those that are predicted to fit."""
     measured_s = _measured_s(results)
     choice = min(range(len(results)), key=lambda at: (not results[at].fits, results[at].predicted_step_time_s))
     correlation = spearman([result.predicted_step_time_s for result in results], measured_s)
-    return Order(len(results), correlation, measured_s[choice] / min(measured_s) - 1)
+    return GroupRanking(len(results), correlation, measured_s[choice] / min(measured_s) - 1)
 
 
 def is_in_range(result: Prediction) -> bool:
