@@ -26,7 +26,7 @@ FUSED_LOGIT_BYTES = 4  # a bf16 logit and its gradient
 def memory(local: PerGpu) -> Held:
     """Returns the bytes of weights, optimizer state, gradients, activations and workspace on the fullest GPU."""
     job, model, layout = local.job, local.model, local.layout
-    layer = _layer_state(local, leading=False) | _layer_activations(local)
+    layer = _layer_state(local, leading=False) | layer_activations(local)
     embed = _state(local, local.table + job.stored_table(model.positions), routed=False)
     if leading := model.order.leading_layers:
         embed = with_leading(local.pipeline, layer, embed, _layer_state(local, leading=True), leading)
@@ -122,7 +122,7 @@ def _layer_state(local: PerGpu, *, leading: bool) -> Held:
     return {part: sum(state[part] for state in states) for part in states[0]}
 
 
-def _layer_activations(local: PerGpu) -> Held:
+def layer_activations(local: PerGpu) -> Held:
     """What the mean layer saves of one microbatch, and what the backward pass of the largest needs besides."""
     model = local.model
     saved = [saved_bytes(local, block) * local.buffer_room(block) for block in local.blocks]

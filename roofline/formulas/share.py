@@ -76,7 +76,14 @@ def stored_on_a_gpu(job: Job, matrices: list[Matrix], split: Amount) -> Stored:
 def with_usual_settings(job: Job, stack: Stack) -> Job:
     """Returns the job with the stack's usual value for each setting that it leaves open."""
     ep_kernel = stack.ep_kernel if job.dispatch == "gather" else "all_to_all"
+    if stack.is_maxtext and job.model.experts and job.dispatch == "gather" and job.capacity_factor == 1:
+        job = _dropless(job)
     return _filled_in(job, ep_kernel=ep_kernel, fused_loss=stack.fused_loss, grad_dtype=stack.grad_dtype)
+
+
+@lru_cache(maxsize=64)
+def _dropless(job: Job) -> Job:
+    return replace(job, dropless=True)
 
 
 @lru_cache(maxsize=64)  # a search asks for the same job many times, and a job caches its own counts
@@ -261,6 +268,11 @@ class PerGpu:
         """Returns the bytes that a matmul reads for each weight of a layer's matrix."""
         return self.job.operands.weight_itemsize if self.quantizes(matrix) else self.job.itemsize
 
+    @property
+    def sharing_devices(self) -> Amount:
+        """The devices of a chip that each take sequences of their own. Under tp they split the weights instead."""
+        return np.where(self.layout.tp > 1, 1, self.stack.devices_per_chip) if self.stack.devices_per_chip > 1 else 1
+
     def buffer_room(self, block: Sublayer) -> Amount:
         """Returns the rows that a sublayer's buffers have room for, over the rows that they usually hold.
 
@@ -268,7 +280,8 @@ class PerGpu:
         """
         if not (block.routed and self.job.dropless) or self.stack.eager:
             return 1
-        return np.minimum(self.layout.ep, self.model.experts / self.model.top_k)
+        devices = np.where(self.layout.ep > 1, self.layout.ep * self.sharing_devices, 1)
+        return np.minimum(devices, self.model.experts / self.model.top_k)
 
     @cached_property
     def gathered_tokens(self) -> Amount:

@@ -12,6 +12,7 @@ from ..units import Amount
 from ..workload.job import STATE_BYTES, Job
 from ..workload.layout import Layout
 from ..workload.schedules import in_flight
+from . import maxtext
 from .elementwise import copies, elementwise, loss, unused_rows
 from .matmuls import cores, matmuls
 from .memory import memory
@@ -54,7 +55,7 @@ def work_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
 
 def _work(local: PerGpu) -> Ledger:
     kernels = (kernel for work in (matmuls, cores, elementwise, loss, copies, update_kernels) for kernel in work(local))
-    return Ledger(
+    ledger = Ledger(
         source="formula",
         mesh=local.layout.mesh,
         kernels=tuple(kernel for kernel in kernels if np.count_nonzero(kernel.count)),
@@ -63,6 +64,7 @@ def _work(local: PerGpu) -> Ledger:
         ),
         pipeline=local.pipeline,
     )
+    return maxtext.as_launched(ledger, local) if local.stack.is_maxtext else ledger
 
 
 def held_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
@@ -73,7 +75,8 @@ def held_ledger(job: Job, layouts: Layout, stack: Stack) -> Ledger:
 
 def _with_memory(ledger: Ledger, local: PerGpu) -> Ledger:
     """The peak lies in the backward pass, unless the work between steps needs more than what is left to it."""
-    ledger = with_runtime(replace(ledger, memory=memory(local)), local.job, local.layout, local.stack)
+    parts = maxtext.held(local) if local.stack.is_maxtext else memory(local)
+    ledger = with_runtime(replace(ledger, memory=parts), local.job, local.layout, local.stack)
     held, between_steps = ledger.memory, update_workspace(local)
     if not np.any(between_steps):
         return ledger

@@ -31,6 +31,8 @@ class Stack:
     regathers_inputs: bool  # sequence parallelism saves a block's input split, and gathers it again for the backward
     fsdp_spans_cp: bool  # with `zero` 2 or 3, weights are sharded over the context-parallel GPUs too
     balances_stages: bool  # the last pipeline stage gets fewer layers, to make up for the head
+    is_maxtext: bool = False  # its program is MaxText's, which formulas/maxtext.py describes
+    devices_per_chip: int = 1  # that each gather the weights, where the program's facts tell them apart
     gathers_logits: bool = False  # every tensor-parallel GPU computes the loss over the whole vocabulary
     fused_norms: bool = False  # a norm, and the residual add before it, are each one hand-written kernel
     scatters_hops: bool = False  # without `sp`, each tp rank still sends only its slice to the next stage

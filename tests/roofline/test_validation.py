@@ -162,6 +162,7 @@ def test_a_slice_of_tpus_has_its_shape(tmp_path):
         ({"stack": "LLM Foundry"}, "pytorch-fsdp"),
         ({"stack": "other"}, "generic"),
         ({"stack": "other", "gpus": 1024, "fsdp": 1024, "global_batch_seqs": 1024}, "generic"),
+        ({"stack": "MaxText"}, "maxtext"),
         ({"stack": "Levanter"}, "jax"),
         ({"stack": "our JAX trainer"}, "jax"),
         ({"stack": "other", "gpu": "tpu-v5e"}, "jax"),

@@ -65,7 +65,7 @@ _KNOWN = {*_LABELS, *_MEASUREMENTS, "stack", "gpus", *_CLUSTER_COLUMNS, *_JOB_CO
 _GATED = {"swiglu": True, "geglu": True, "gelu": False, "relu": False, "relu2": False}
 # The profile of each trainer that a `stack` cell may name. Any other name gets `generic`.
 _PROFILES = {name: name for name in STACKS}
-_PROFILES |= dict.fromkeys(("maxtext", "pax", "paxml", "levanter", "marin", "axlearn", "t5x", "jaxpp"), "jax")
+_PROFILES |= dict.fromkeys(("pax", "paxml", "levanter", "marin", "axlearn", "t5x", "jaxpp"), "jax")
 _PROFILES |= dict.fromkeys(("easylm", "easydel", "tunix", "flax", "nnx", "equinox", "haiku"), "jax")
 _PROFILES |= dict.fromkeys(("megatron-lm", "megatron-core", "megatron-bridge", "nemo"), "megatron")
 _PROFILES |= dict.fromkeys(("llm-foundry", "llmfoundry"), "pytorch-fsdp")
