@@ -15,7 +15,6 @@ from pathlib import Path
 import meshlens
 from meshlens.commands.run.result import ScriptRun
 from meshlens.commands.validate.runs import MeasuredRun, read_runs
-from meshlens.sharding.compiler.flags import training_flags
 from meshlens.trainers import maxtext
 from meshlens.trainers.trainer import Run
 
@@ -29,6 +28,11 @@ OWN_MODELS = {
 }
 # What a recipe in AI-Hypercomputer/tpu-recipes sets, and the table has no column for.
 RECIPE_SETTINGS = {"gemma3-12b": {"num_vocab_tiling": "16"}}
+# The flags that change the program, of those in MaxText's own scripts for GPUs (configs/gpu).
+XLA_FLAGS = """--xla_gpu_enable_latency_hiding_scheduler=true --xla_gpu_enable_triton_gemm=false
+    --xla_gpu_pipeline_all_gather=on --xla_gpu_pipeline_reduce_scatter=on --xla_gpu_pipeline_all_reduce=on
+    --xla_gpu_enable_while_loop_double_buffering=true --xla_gpu_all_gather_combine_threshold_bytes=134217728
+    --xla_gpu_reduce_scatter_combine_threshold_bytes=67108864"""
 OFFLINE = """run_name=r base_output_directory=out dataset_type=synthetic enable_checkpointing=false steps=4
     enable_goodput_recording=false monitor_goodput=false monitor_step_time_deviation=false
     enable_gcp_goodput_metrics=false enable_tensorboard=false"""
@@ -42,17 +46,13 @@ def arguments(run: MeasuredRun) -> list[str]:
     if run.model in OWN_MODELS:
         shape = {*maxtext.write_model(setup.job.model)[0], "override_model_config"}
         keys = {key: value for key, value in keys.items() if key not in shape} | {"model_name": OWN_MODELS[run.model]}
-    if (
-        "ici_expert_parallelism" in keys
-    ):  # or MaxText's dense dispatch gathers every expert, as it did not for the sources
-        keys["moe_dispatch_no_expert_sharding"] = "true"
     keys |= RECIPE_SETTINGS.get(run.model, {})
     return [*OFFLINE.split(), *(f"{key}={value}" for key, value in keys.items())]
 
 
 def priced(run: MeasuredRun, python: Path) -> ScriptRun:
     base = next(python.parents[1].glob("lib/*/site-packages/maxtext/configs/base.yml"))
-    os.environ |= {"DECOUPLE_GCLOUD": "TRUE", "XLA_FLAGS": training_flags()}
+    os.environ |= {"DECOUPLE_GCLOUD": "TRUE", "XLA_FLAGS": " ".join(XLA_FLAGS.split())}
     keywords = {"cluster": run.setup.cluster, "gpus": run.setup.gpus, "python": python, "timeout": 1800}
     return meshlens.run(maxtext.PRETRAINING[2], str(base), *arguments(run), module=True, **keywords)
 

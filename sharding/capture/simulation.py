@@ -15,16 +15,7 @@ from .recorder import Recorder
 from .records import Request
 from .transfers import install_transfers
 
-# The private names of JAX that only a script needs, by their places inside `jax._src`.
-private.PLACES.update(
-    distributed_state="distributed:global_state",
-    plugins_loaded="xla_bridge:_plugins_registered",
-    lowerings="pjit:_pjit_lower",
-    modules="interpreters.pxla:_cached_lowering_to_hlo",
-    replica_ids="sharding_impls:device_replica_id_map",
-    pmap_to_global="pmap:host_local_array_to_global_array",
-    pmap_to_local="pmap:global_array_to_host_local_array",
-)
+private.PLACES["plugins_loaded"] = "xla_bridge:_plugins_registered"
 
 
 def install(request: Request, recorder: Recorder) -> None:
