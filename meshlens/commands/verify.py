@@ -124,7 +124,8 @@ def maxtext_report(
     process = Launch(python=python, timeout_s=timeout_s, environment=tuple(environment.items()), quiet=True)
     by_device = replace(target, cluster=target.cluster.by_device())
     with Launcher(process) as launcher:
-        price = Runner(launcher, by_device, compiler, cache, None, timeout_s).run(request).report.price
+        runner = Runner(launcher, by_device, compiler, cache, None, timeout_s)
+        price = runner.run(request, {"layout": candidate.label}).report.price  # as a variant, only its step is compiled
     if problem.job.lora:  # that program takes one microbatch in a call, and keeps their sum between calls
         price = replace(price, ledger=_repeated(price.ledger, candidate.layout.microbatches(problem.job.batch)))
     if chip.devices > 1:  # a layout's memory is that of a whole chip

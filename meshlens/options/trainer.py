@@ -7,6 +7,7 @@ from typing import Self
 from meshlens.candidates import Problem
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.stack import load_stack
+from meshlens.roofline.target import Target
 from meshlens.roofline.workload.job import Job
 from meshlens.trainers.config import TRAINERS, Config, load_trainer, read_config
 from meshlens.trainers.trainer import Given, Trainer
@@ -56,6 +57,13 @@ class TrainerOptions(JobOptions, HardwareOptions):
         if (named := load_stack(self.stack).shipped) != stack:
             raise InputError(f"{options.launcher.title} runs on the {stack} stack, not {named}. Leave --stack out.")
         return options
+
+    def target(self) -> Target:
+        """Returns what the step is priced on. MaxText runs a program on each device of a chip."""
+        target = super().target()
+        if not target.stack.is_maxtext:
+            return target
+        return replace(target, stack=replace(target.stack, devices_per_chip=target.cluster.gpu.devices))
 
     def problem(self, job: Job, gpus: int, more: Mapping[str, str] = {}) -> Problem:
         """Returns what is to be priced. `more` has further options that its output should restate."""

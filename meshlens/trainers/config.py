@@ -41,7 +41,7 @@ def launch(run: Run, trainer: Trainer | None, memory_bytes: float) -> Launch:
     if not trainer:
         return Launch(trainer="jax", environment=xla_environment(run, memory_bytes), code=jax_code(run))
     written = trainer.write(run)
-    environment = xla_environment(run, memory_bytes) if trainer.stack == "jax" else written.environment
+    environment = xla_environment(run, memory_bytes) if trainer.name == "maxtext" else written.environment
     unset, caveats = trainer.unwritable(run.job, run.cluster), trainer.departures(run)
     return replace(written, version=trainer.version, environment=environment, unset=unset, caveats=caveats)
 

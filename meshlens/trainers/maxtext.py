@@ -151,6 +151,7 @@ def _apply_model(name: str, files: dict[Path, dict[str, str]], settings: Setting
 # Only the fine-tuning program applies adapters. MaxText finds these files in its package too.
 PRETRAINING = ("python3", "-m", "maxtext.trainers.pre_train.train", "src/maxtext/configs/base.yml")
 FINE_TUNING = ("python3", "-m", "maxtext.trainers.post_train.sft.train_sft", "src/maxtext/configs/post_train/sft.yml")
+SHARDING_TOLERANCE = 0.02  # in base.yml
 CP_STRATEGIES = {"all_gather": "all_gather", "ring": "ring", "all_to_all": "ulysses"}
 _PIPELINE_KEYS = (
     "num_layers_per_pipeline_stage",
@@ -204,9 +205,23 @@ def _write_settings(run: Run) -> dict[str, object]:
     if layout.cp > 1:
         keys["context_parallel_strategy"] = CP_STRATEGIES[layout.cp_kind]
         keys |= {"context_parallel_load_balance": False} if _unbalanced(layout.cp_kind, run.job.model) else {}
+    if (whole := _unsharded_share(run)) > SHARDING_TOLERANCE / 2 and layout.pp == 1:
+        keys["sharding_tolerance"] = math.ceil(200 * whole) / 100
     if layout.loss_chunks > 1:
         keys["num_vocab_tiling"] = layout.loss_chunks
     return keys
+
+
+def _unsharded_share(run: Run) -> float:
+    """Returns by how much a device's weights pass an even share. MaxText stops if that is over its tolerance."""
+    model, layout = run.job.model, run.layout
+    everywhere = model.vector_params + model.norm_params + model.positions * model.d_model
+    extra = everywhere * layout.fsdp * layout.cp * layout.tp * run.cluster.gpu.devices
+    for matrix, held, _ in model.matrices:
+        copies = (1 if matrix.divided else layout.tp) * (layout.ep if matrix.name == "router" else 1)
+        biases = matrix.outputs * layout.fsdp * layout.cp * run.cluster.gpu.devices if matrix.bias else 0
+        extra += held * (matrix.size * (copies - 1) + biases)
+    return extra / model.params
 
 
 def _unbalanced(cp_kind: str, model: Model) -> bool:
@@ -304,7 +319,7 @@ TRAINER = Trainer(
     name="maxtext",
     title="MaxText",
     version="0.2.7",
-    stack="jax",
+    stack="maxtext",
     job_values=JOB_VALUES,
     job_problem=job_problem,
     unwritable=unwritable,

@@ -8,6 +8,7 @@ import numpy as np
 
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import Cluster, from_cloud_name, load_cluster
+from meshlens.roofline.units import Amount
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import AXES, USUAL_OFFLOADS, Layout
 from meshlens.roofline.workload.models.shape import Model
@@ -32,17 +33,30 @@ def _key(level: str, axis: str) -> str:
     return f"{level}_{axis}_parallelism"
 
 
+def sharing_devices(run: Run) -> Amount:
+    """Returns how many devices of a chip share out its sequences. Under tp, the innermost axis, they join that."""
+    return np.where(run.layout.tp > 1, 1, run.cluster.gpu.devices)
+
+
+def _tp_devices(run: Run) -> Amount:
+    return run.layout.tp * run.cluster.gpu.devices // sharing_devices(run)
+
+
 def write_mesh(run: Run) -> dict[str, object]:
     """Returns the `ici_*` and `dcn_*` keys of a layout."""
     layout, cluster = run.layout, run.cluster
     between = between_domains(cluster, layout.mesh)
     inside = {axis: size // between[axis] for axis, size in layout.mesh.items()}
-    inside["fsdp" if layout.fsdp > 1 else "dp"] *= cluster.gpu.devices
-    experts_inside = math.gcd(layout.ep, inside["fsdp"] // cluster.gpu.devices or 1)
+    experts_inside, devices = math.gcd(layout.ep, inside["fsdp"]), int(sharing_devices(run))
+    inside["tp"] *= cluster.gpu.devices // devices
+    experts = {"ici": experts_inside * (devices if layout.ep > 1 else 1), "dcn": layout.ep // experts_inside}
+    inside["fsdp" if layout.fsdp > 1 else "dp"] *= devices
+    # Its experts' kernel takes whole tokens, so an MoE model splits the residual stream by its width.
+    tensor = "tensor" if run.job.model.experts else "tensor_sequence"
     keys: dict[str, object] = {}
-    for level, ours, experts in (("ici", inside, experts_inside), ("dcn", between, layout.ep // experts_inside)):
-        sizes = {"pipeline": ours["pp"], "data": ours["dp"], "fsdp": ours["fsdp"] // experts, "expert": experts}
-        sizes |= {"context": ours["cp"], "tensor_sequence": ours["tp"]}
+    for level, ours in (("ici", inside), ("dcn", between)):
+        sizes = {"pipeline": ours["pp"], "data": ours["dp"], "fsdp": ours["fsdp"] // experts[level]}
+        sizes |= {"expert": experts[level], "context": ours["cp"], tensor: ours["tp"]}
         keys |= {_key(level, axis): size for axis, size in sizes.items() if size > 1 or axis == _TAKES_THE_REST[level]}
     if run.on_tpus:  # the price lets two mesh axes share a physical one
         keys["allow_split_physical_axes"] = True
@@ -126,9 +140,11 @@ def _per_domain(devices: int, ici: Sizes, dcn: Sizes, cluster: Cluster) -> int:
 
 
 def _in_chips(ici: Sizes, cluster: Cluster) -> Sizes:
-    """Layouts count chips, and a chip that is two devices takes them from the first axis that can give them."""
+    """Layouts count chips, and a chip that is two devices takes them from the innermost axis that can give them."""
     devices = cluster.gpu.devices
-    axis = next(axis for axis in ("fsdp", "data", *ici) if ici[axis] % devices == 0)
+    axis = next(
+        axis for axis in ("tensor_sequence", "tensor", "expert", "fsdp", "data", *ici) if ici[axis] % devices == 0
+    )
     return ici | {axis: ici[axis] // devices}
 
 
@@ -244,11 +260,14 @@ def _saved(settings: Settings, *tensors: str) -> dict[str, str]:
 
 
 JOB_VALUES = {"optimizer": tuple(OPTIMIZERS)}
+SPLASH_BLOCK = 128  # tokens of which the TPU attention kernel takes multiples
 DROPLESS_MODELS = ("gpt-oss", "llama4")
 MUON_MODELS = ("llama2", "llama3", "deepseek", "kimi", "qwen3-", "gpt-oss", "gemma3")
 VALUES = {"schedule": ("gpipe",), "sp": (True,), "offload": USUAL_OFFLOADS, "order": (AXES,)}
 OFFERED = {
-    "remat": ("none", "qkv+attn+out+up+down", "qkv+attn+out", "attn+out", "attn", "full"),
+    # With none, its scan also saves what autodiff makes of the norms and gates, which costs more than it spares.
+    "remat": ("qkv+attn+out+up+down", "qkv+attn+out", "attn+out", "attn", "full"),
+    "zero": (0, 3),  # under 1 it still holds all the weights, and under 2 it sums the gradients at every tick
     "cp_kind": ("all_gather", "ring", "all_to_all"),
 }
 
@@ -277,9 +296,14 @@ def job_problem(job: Job, cluster: Cluster) -> str:
 def unwritable(job: Job, cluster: Cluster) -> tuple[str, ...]:
     """Returns what no arguments give of a job."""
     architecture, on_tpus = cluster.gpu.architecture, cluster.topology.kind == "torus"
+    dropless = job.model.experts and job.dispatch == "gather" and not runs_every_expert(job)
     lacks = {
         "sparse attention that skips keys": job.model.index_heads,
         "block-scaled matmuls on other chips than Blackwell": job.operands.block and architecture != "blackwell",
+        "quantized experts on GPUs, but for --dispatch=einsum": dropless and job.quantized and not on_tpus,
+        "adapters on experts": job.lora and job.model.experts and {"gate", "up", "down"} & set(job.lora_targets),
+        "adapters on this kind of attention": job.lora
+        and (job.model.latent or job.model.linear_heads or job.model.positions),
         "fused attention in fp32 on GPUs": job.precision == "fp32" and job.attention == "flash" and not on_tpus,
     }
     return (*write_model(job.model)[1], *(part for part, lacking in lacks.items() if lacking))
@@ -289,11 +313,15 @@ def limits(run: Run) -> Iterator[Rule]:
     """Yields the rules without which MaxText refuses to start."""
     job, _, layout = run
     model, pp, tp = job.model, layout.pp, layout.tp
-    yield Rule(model.kv_heads % tp == 0, "tp", lambda: f"it must divide the model's {model.kv_heads} KV heads")
+    yield Rule(
+        model.kv_heads % _tp_devices(run) == 0, "tp", lambda: f"it must divide the model's {model.kv_heads} KV heads"
+    )
     if model.experts:
         yield Rule(
             layout.fsdp % layout.ep == 0, "ep", lambda: "it must divide fsdp, since that axis shards all weights"
         )
+        devices = np.where(layout.ep > 1, layout.ep * sharing_devices(run), 1)
+        yield Rule(model.experts % devices == 0, "ep", lambda: f"its devices must divide the {model.experts} experts")
         yield Rule(layout.etp == tp, "etp", lambda: "the tp GPUs always split each expert, so etp is tp")
     yield Rule((layout.zero != 1) | (layout.fsdp == 1), "zero", lambda: "it does not go with fsdp")
     yield Rule((layout.zero != 2) | (pp > 1), "zero", lambda: "only a pipeline keeps its weights gathered")
@@ -302,7 +330,7 @@ def limits(run: Run) -> Iterator[Rule]:
     yield Rule(~unwrapped | (pp == 1), "remat", lambda: "a pipeline's iterations are always checkpointed")
     yield Rule(~(unwrapped & layout.offloads("activations")), "offload", lambda: "only a remat policy can offload")
     on_amd = run.cluster.gpu.architecture == "cdna"
-    overlaps = not (run.on_tpus or on_amd or job.precision == "int8")
+    overlaps = not (run.on_tpus or on_amd or job.precision == "int8" or model.experts)
     yield Rule(
         (tp == 1) | (overlaps or not layout.tp_overlap), "tp_overlap", lambda: "it needs Transformer Engine's matmuls"
     )
@@ -311,13 +339,33 @@ def limits(run: Run) -> Iterator[Rule]:
         "microbatch",
         lambda: "its fp8 on AMD's GPUs does not go with gradient accumulation",
     )
+    yield Rule(~layout.offloads("optimizer") | (not job.lora), "offload", lambda: "its fine-tuning has none")
+    yield Rule((layout.zero != 1) | (not job.lora), "zero", lambda: "its adapters are whole on every device")
+    yield from _weight_limits(run)
     yield from _batch_limits(run)
     yield from _context_limits(run)
+
+
+def _weight_limits(run: Run) -> Iterator[Rule]:
+    """JAX pads no argument, so each axis must divide the dimensions that base.yml's `logical_axis_rules` give it."""
+    job, _, layout = run
+    model = job.model
+    shards = layout.fsdp * layout.cp * np.where(layout.fsdp > 1, sharing_devices(run), 1)
+    width = math.gcd(model.d_model, model.q_lora_rank, model.kv_lora_rank)
+    yield Rule(width % shards == 0, "fsdp", lambda: f"with cp, its devices must divide the weights' width of {width}")
+    split = math.gcd(
+        model.vocab, model.d_ff, model.d_ff_expert, model.d_ff_shared, model.full_kv_heads, model.linear_key_heads
+    )
+    yield Rule(
+        split % _tp_devices(run) == 0, "tp", lambda: "it must divide the vocabulary, the MLPs' widths and the heads"
+    )
 
 
 def _batch_limits(run: Run) -> Iterator[Rule]:
     job, cluster, layout = run
     layers, pp, devices = piped_layers(job.model), layout.pp, cluster.gpu.devices
+    alike = len(set(job.model.layer_kinds[job.model.order.leading_layers :])) == 1
+    yield Rule((pp == 1) | (alike and not job.lora), "pp", lambda: "it needs layers of one kind, and no adapters")
     yield Rule(layers % pp == 0, "pp", lambda: f"it must divide the {layers} layers of the pipeline")
     yield Rule(layers % (pp * layout.virtual) == 0, "virtual", lambda: f"pp × virtual must divide the {layers} layers")
     yield Rule(
@@ -325,7 +373,9 @@ def _batch_limits(run: Run) -> Iterator[Rule]:
         "microbatch",
         lambda: f"the microbatches of a step must be a multiple of pp={pp}",
     )
-    yield Rule(layout.microbatch % devices == 0, "microbatch", lambda: f"a chip's {devices} devices must share it")
+    yield Rule(
+        layout.microbatch % sharing_devices(run) == 0, "microbatch", lambda: f"a chip's {devices} devices must share it"
+    )
     yield Rule(
         layout.microbatch * job.seq_len % (layout.tp * layout.cp * devices * layout.loss_chunks) == 0,
         "microbatch",
@@ -336,13 +386,26 @@ def _batch_limits(run: Run) -> Iterator[Rule]:
 def _context_limits(run: Run) -> Iterator[Rule]:
     job, _, layout = run
     cp, on_tpus = layout.cp, run.on_tpus
+    pieces = np.where(cp > 1, 2 * cp, 1) * (SPLASH_BLOCK if on_tpus and job.attention == "flash" else 1)
+    yield Rule(
+        job.seq_len % np.lcm(pieces, cp * _tp_devices(run)) == 0, "cp", lambda: "its pieces must divide the sequence"
+    )
+    yield Rule((cp == 1) | (not job.lora), "cp", lambda: "it places adapters by tracing too few tokens to split")
     splash = job.attention == "flash" and set(job.model.attention_kinds) == {"full"} and not job.model.latent
-    by_heads = (job.model.kv_heads % (cp * layout.tp) == 0) & (on_tpus and splash)
+    by_heads = (job.model.kv_heads % (cp * _tp_devices(run)) == 0) & (on_tpus and splash)
     yield Rule(
         (cp == 1) | np.not_equal(layout.cp_kind, "all_to_all") | by_heads,
         "cp_kind",
         lambda: "it needs TPUs, fused full attention, and cp × tp to divide the KV heads",
     )
+    fused_on_gpus = job.attention == "flash" and not on_tpus
+    yield Rule(
+        (cp == 1) | np.equal(layout.cp_kind, "ring") | (not fused_on_gpus),
+        "cp_kind",
+        lambda: "with packed sequences, Transformer Engine has only ring",
+    )
+    plain = not (job.model.sinks or job.model.chunk or job.model.linear_heads)
+    yield Rule((cp == 1) | plain | (not fused_on_gpus), "cp", lambda: "on GPUs it has none for this kind of attention")
     rings = (cp % 2 == 0) & (job.seq_len % cp**2 == 0) & splash if on_tpus else job.attention == "flash"
     yield Rule(
         (cp == 1) | np.not_equal(layout.cp_kind, "ring") | rings,
@@ -355,7 +418,12 @@ def caveats(run: Run) -> Iterator[Rule]:
     """Yields the rules without which MaxText runs, but not as priced."""
     layout = run.layout
     yield Rule(
-        (layout.cp == 1) | (layout.fsdp > 1),
-        "cp",
-        lambda: "it shards the weights over these GPUs too, so it needs less memory and more traffic than shown",
+        (layout.ep == 1) | (run.job.dispatch != "einsum"),
+        "ep",
+        lambda: "its dense dispatch has XLA gather all the experts on each device, so it is slower than shown",
+    )
+    yield Rule(
+        layout.zero != 2,
+        "zero",
+        lambda: "it gathers the weights in fp32 and sums their gradients at every tick, so it is slower than shown",
     )

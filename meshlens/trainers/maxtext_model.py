@@ -221,7 +221,13 @@ def runs_every_expert(job: Job) -> bool:
 
 def _gpu_kernels(run: Run) -> dict[str, object]:
     job, overlaps = run.job, run.overlaps_tp
-    keys: dict[str, object] = {"hardware": "gpu_multiprocess" if overlaps else "gpu", "attention": "dot_product"}
+    grouped = ""
+    if job.model.experts and job.dispatch == "gather" and not runs_every_expert(job):
+        # Megablox is for TPUs, XLA makes a plain ragged dot dense, and tokamax's kernel needs Hopper or later.
+        recent = run.cluster.gpu.architecture in ("hopper", "blackwell")
+        grouped = "use_tokamax_gmm" if recent else "use_te_grouped_gemm"
+    one_gpu_each = overlaps or grouped == "use_te_grouped_gemm"  # Transformer Engine's demand of a process
+    keys: dict[str, object] = {"hardware": "gpu_multiprocess" if one_gpu_each else "gpu", "attention": "dot_product"}
     if job.attention == "flash":
         keys |= {"attention": "cudnn_flash_te", "max_segments_per_seq": MAX_SEGMENTS}
     if job.precision == "fp8" and run.cluster.gpu.architecture == "cdna":
@@ -231,19 +237,21 @@ def _gpu_kernels(run: Run) -> dict[str, object]:
         keys["quantization"] = schemes.get(job.precision, "int8")
     if overlaps:
         keys = {"quantization": "te_no_quant"} | keys | {"te_comm_gemm_overlap": "full"}
-    if job.model.experts:  # Megablox is for TPUs, and XLA may expand a plain ragged dot to a dense one
-        keys |= {"megablox": False} | ({"use_tokamax_gmm": True} if job.dispatch == "gather" else {})
+    if job.model.experts:
+        keys |= {"megablox": False} | ({grouped: True} if grouped else {})
     return keys
 
 
 def _tpu_kernels(job: Job) -> dict[str, object]:
-    keys: dict[str, object] = {"hardware": "tpu", "attention": "flash" if job.attention == "flash" else "dot_product"}
+    fused = "autoselected" if job.lora else "flash"  # it places adapters by tracing one token, which `flash` refuses
+    keys: dict[str, object] = {"hardware": "tpu", "attention": fused if job.attention == "flash" else "dot_product"}
     scheme = "fp8_full" if job.precision == "fp8" else job.precision
     return keys | ({"quantization": scheme, "use_qwix_quantization": True} if job.quantized else {})
 
 
 def _adapters(job: Job) -> dict[str, object]:
     keys: dict[str, object] = {"weight_dtype": "bfloat16", "lora.enable_lora": True, "lora.lora_rank": job.lora}
+    keys["lora.lora_alpha"] = job.lora  # with its default of 0 the adapters have no effect
     if job.lora_targets != LORA_TARGETS:
         keys["lora.lora_module_path"] = f"decoder/.*/({'|'.join(LORA_MODULES[target] for target in job.lora_targets)})"
     if job.frozen_dtype != "bf16":

@@ -19,7 +19,7 @@ WIDTH = 96  # of a command's lines
 LONGEST_VALUE = 60
 MOST_NAMED = 40  # keys in a sentence; the JSON has them all
 _YOUR_PART = {
-    "maxtext": "Add your run_name, base_output_directory and data.",
+    "maxtext": "Add your run_name, base_output_directory and data. With gpu_multiprocess, start a process per GPU.",
     "megatron": "Add your data, tokenizer, learning rate and rendezvous.",
     "torchtitan": "Put your data, tokenizer and learning rate in the recipe, and add your rendezvous.",
 }

@@ -40,7 +40,7 @@ def _more_kernels(local: PerGpu) -> Iterator[Kernel]:
 
 
 def _wide_experts(local: PerGpu) -> Amount:
-    """The bytes by which a layer's gathered experts are larger for travelling in the masters' dtype."""
+    """The bytes of a layer's gathered experts in the masters' dtype, beyond those in the activations'."""
     job = local.job
     if not job.dropless or not local.model.experts:
         return 0
@@ -51,8 +51,9 @@ def _wide_experts(local: PerGpu) -> Amount:
 
 def _changed(collective: Collective, local: PerGpu) -> Collective:
     job, layout, name = local.job, local.layout, collective.name
-    if name == "experts weights" and job.dropless and (collective.phase == "backward" or job.quantized):
-        return collective.changed(bytes=collective.bytes * STATE_BYTES[job.master_dtype] / job.itemsize)
+    if name == "experts weights" and job.dropless and collective.phase == "backward":
+        wider = np.where(local.keeps["up"], 1, STATE_BYTES[job.master_dtype] / job.itemsize)
+        return collective.changed(bytes=collective.bytes * wider)
     if name.startswith(MUON):  # its iterations run on the shards, and gather their operands in fp32
         whole = collective.bytes * collective.groups.size * 4 / job.itemsize
         return collective.changed(kind="all-gather", dtype="f32", bytes=whole, count=MUON_GATHERS)
@@ -89,10 +90,13 @@ def held(local: PerGpu) -> Held:
 
 
 def _in_layers(local: PerGpu) -> Amount:
-    """The workspace of a block of layers, which its scan recomputes together."""
+    """The workspace of a block of layers, which its scan recomputes together, and then differentiates in turn."""
     layer = layer_activations(local)
     copied_out = layer["activations"] * max(run.layers for run in local.model.order.period)
-    own = layer["workspace"] - (copied_out if len(local.model.order.period) > 1 else 0)
+    gradients = (
+        sum(block.stored.trained * block.layers for block in local.blocks) / local.model.layers * local.job.itemsize
+    )
+    own = np.maximum(layer["workspace"] - copied_out * (len(local.model.order.period) > 1) - gradients, 0)
     return layer["workspace"] + own * (_block_layers(local) - 1) + 1.5 * _wide_experts(local)
 
 

@@ -2,7 +2,9 @@
 
 import pytest
 
+import meshlens
 from meshlens.roofline.errors import InputError
+from meshlens.roofline.formulas.step import formula_ledger
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
@@ -221,3 +223,47 @@ def test_maxtexts_own_files(shared, named, file, params, batch, remat, names):
     config = read_config(str(shared / "trainers/maxtext" / file), Given(cluster=load_cluster("h100"), usual_gpus=64))
     assert (config.job["model"].params, config.job["batch"], config.settings["remat"]) == (params, batch, remat)
     assert named(config).keys() == names
+
+
+def test_under_tp_a_chips_two_devices_split_the_weights_and_not_the_sequences():
+    found = keys("fsdp=32,tp=2,microbatch=1,remat=full", cluster="tpu-v7x")
+    assert mesh(found) == {"ici_fsdp": 32, "ici_tensor_sequence": 4, "dcn_data": 1}
+    assert found["per_device_batch_size"] == "0.25"  # 32 sequences on 128 devices
+
+
+def test_every_layout_that_a_sweep_offers_divides_the_weights():
+    # llama2-13b is 5,120 wide, which 3 and 2,048 do not divide.
+    for gpus in (96, 2048):
+        rows = meshlens.sweep(trainer="maxtext", model="llama2-13b", gpus=gpus, batch=4 * gpus).every_row
+        assert len(rows) > 5
+        assert all(5120 % (row.layout.fsdp * row.layout.cp) == 0 for row in rows)
+
+
+def ledgers(layout, model="llama3-8b", batch=64):
+    job = Job(load_model(model), batch, 4096)
+    return [formula_ledger(job, Layout.of(layout), stack) for stack in ("jax", "maxtext")]
+
+
+def test_accumulation_holds_a_second_gradient_and_the_whole_embeddings():
+    ours, theirs = ledgers("fsdp=32,microbatch=1,remat=full")
+    assert theirs.memory_bytes - ours.memory_bytes == pytest.approx(8.03e9 * 4 / 32 + 128256 * 4096 * 2, rel=0.001)
+    ours, theirs = ledgers("fsdp=32,microbatch=2,remat=full")
+    assert theirs.memory_bytes == ours.memory_bytes
+
+
+def test_its_experts_have_room_for_every_token_and_are_gathered_in_fp32():
+    ours, theirs = ledgers("fsdp=32,ep=8,microbatch=2,remat=qkv+attn+out+up+down", "mixtral-8x7b")
+    assert theirs.memory["activations"] > 3 * ours.memory["activations"]  # 8 experts, of which a token takes 2
+    ours, theirs = ledgers("fsdp=32,ep=8,microbatch=2,remat=full", "mixtral-8x7b")
+    gathered = [
+        next(move.bytes for move in ledger.collectives if (move.name, move.phase) == ("experts weights", "backward"))
+        for ledger in (ours, theirs)
+    ]
+    assert gathered[1] == 2 * gathered[0]
+
+
+def test_verify_needs_maxtext():
+    with pytest.raises(InputError, match="Add trainer"):
+        meshlens.sweep(verify=True)
+    with pytest.raises(InputError, match="is for `verify`"):
+        meshlens.sweep(trainer="maxtext", python="python3")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import meshlens
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.workload.models import load_model
@@ -158,3 +159,22 @@ def test_families_have_the_parameters_that_transformers_gives_them(judge, tmp_pa
         for config in (made["config"], {key: value for key, value in made["config"].items() if key != "vocab_size"}):
             (path := tmp_path / "config.json").write_text(json.dumps(config))
             assert load_model(str(path)).params == made["params"], name
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"model": "llama3-8b", "cluster": "h100", "gpus": 16, "precision": "fp8"},
+        {"model": "llama3-8b", "cluster": "tpu-v5p", "gpus": 16, "lora": 16},
+        {"model": "mixtral-8x7b", "cluster": "tpu-v5p", "gpus": 64},
+    ],
+    ids=["fp8", "lora", "moe"],
+)
+def test_verify_finds_the_step_that_the_sweep_promised(trainer_python, job):
+    python = str(trainer_python("maxtext"))
+    sweep = meshlens.sweep(trainer="maxtext", verify=True, compile=1, python=python, batch=2 * job["gpus"], **job)
+    (row,) = (row for row in sweep.rows if row.tried)
+    assert not row.compile_error
+    assert row.report.ledger.own_program
+    assert row.report.step_time_s == pytest.approx(row.choice.step_time_s, rel=0.15)
+    assert row.report.memory_bytes == pytest.approx(row.choice.memory_bytes, rel=0.15)
