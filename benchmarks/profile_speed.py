@@ -1,6 +1,6 @@
 """Times `explain` on a long profile against JAX's own reader: `python -m benchmarks.profile_speed [MEGABYTES]`.
 
-The profile is the tests' H100 trace, with its kernels repeated until the file has that size.
+The profile is the H100 trace in examples/, with its kernels repeated until the file has that size.
 """
 
 import gzip
@@ -12,7 +12,7 @@ from pathlib import Path
 from meshlens.sharding.profile.xplane import Message
 from tests.sharding.profile.writer import field, varint
 
-REAL = Path(__file__).parents[1] / "tests" / "sharding" / "profile" / "h100_decoder.xplane.pb.gz"
+REAL = Path(__file__).parents[1] / "examples" / "h100_decoder.xplane.pb.gz"
 DEVICES = 4
 WITH_JAX = """
 import sys

@@ -80,7 +80,9 @@ def read_stack_file(path: str | Path, stacks: Mapping[str, Any]) -> Any:
         hint = "It is a cluster file: give it as --cluster." if description.keys() & {"base", "gpu"} else ""
         raise InputError(f"{path} does not say which stack it is like. " + (hint or 'Add a line such as like = "jax".'))
     if (version := description.pop("format", FORMAT)) != FORMAT:
-        raise InputError(f"{path} has format {version!r:.20}, and this meshlens reads {FORMAT}. Upgrade meshlens.")
+        raise InputError(
+            f"{path} has format {version!r:.20}, and this meshlens reads {FORMAT}. Upgrade it, or mend that."
+        )
     if (like := str(description.pop("like")).lower()) not in stacks:
         raise unknown(f"stack in {path}", like, stacks)
     description.pop("source", None)

@@ -40,7 +40,7 @@ ADJUSTMENTS = {
 NEAR_ERROR = 0.06  # the range, as a logarithm, for a job just like one that was measured
 # A job is unlike a measured one when the constants' spreads would move their step times apart by this logarithm, when
 # it has so many doublings more or fewer GPUs, or when it runs on another chip.
-UNLIKE_SENSITIVITY, UNLIKE_DOUBLINGS = 0.06, 6
+UNLIKE_SENSITIVITY, UNLIKE_DOUBLINGS = 0.1, 6
 
 _NUDGE = 0.02
 

@@ -15,7 +15,7 @@ from meshlens.commands.validate.runs import read_runs
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.stack import load_stack
 
-PROFILE = Path(__file__).parents[1] / "sharding" / "profile" / "h100_decoder.xplane.pb.gz"
+PROFILE = Path(__file__).parents[2] / "examples" / "h100_decoder.xplane.pb.gz"
 JOB = "--model=llama3-8b --seq_len=4096 --batch=64 --layout=fsdp=16,microbatch=1,remat=full --compile=0"
 LLAMA = {"stack": "maxtext", "gpu": "h100", "layers": 32, "d_model": 4096, "d_ff": 14336, "heads": 32, "kv_heads": 8}
 LLAMA |= {"vocab": 128256, "seq_len": 4096, "dp": 1, "pp": 1, "cp": 1, "zero": 3, "remat": "full"}

@@ -11,8 +11,8 @@ from meshlens.sharding.hlo import parse_module
 from meshlens.sharding.profile import timing
 from tests.sharding.profile.writer import H100, Event, kernel, plane, programs
 
-# Five steps of `benchmarks.gpu_steps cold_loop` on an H100, which sleeps 4 ms after each.
-REAL = Path(__file__).parents[1] / "sharding" / "profile" / "h100_decoder.xplane.pb.gz"
+# The cold_loop of `python -m benchmarks.gpu_steps FOLDER loop`: five steps on an H100, with a sleep of 4 ms after each.
+REAL = Path(__file__).parents[2] / "examples" / "h100_decoder.xplane.pb.gz"
 US = 1e-6
 
 STEP = """HloModule jit_step, is_scheduled=true, num_partitions=2

@@ -14,7 +14,7 @@ from meshlens.sharding.profile import xplane
 from meshlens.sharding.profile.timing import Busy
 from tests.sharding.profile.writer import Event, plane
 
-REAL = gzip.decompress(Path(__file__).with_name("h100_decoder.xplane.pb.gz").read_bytes())
+REAL = gzip.decompress((Path(__file__).parents[3] / "examples" / "h100_decoder.xplane.pb.gz").read_bytes())
 STATS = ("hlo_op", "program_id", "correlation_id", "kernel_details", "no_such_stat")
 
 
