@@ -14,8 +14,10 @@ import meshlens
 from meshlens import cli
 from meshlens.commands.calibrate.cluster import Device, Timing, preset_for
 from meshlens.roofline.hardware.cluster import load_cluster
+from meshlens.roofline.hardware.stack import load_stack
 from meshlens.roofline.ledger import Collective, Kernel, Strided
 from meshlens.roofline.pricing.communication import Network
+from meshlens.roofline.pricing.kernels import roofline
 from tests.roofline.nccl_logs import SIZES, log, ring_times
 
 
@@ -179,7 +181,11 @@ def test_a_gpus_own_benchmarks_set_its_efficiencies(run, device):
     device("NVIDIA H200", tflops=600, gb_s=3600)
     document = run()
     assert document["file"]["base"] == "h200"
-    assert document["file"]["gpu"] == pytest.approx({"matmul_efficiency": 600 / 989, "hbm_efficiency": 0.75}, rel=0.02)
+    assert document["file"]["gpu"]["hbm_efficiency"] == pytest.approx(0.75, rel=0.02)
+    # The benchmark runs at the power limit already, so a step's large matmuls get its rate and no lower one.
+    matmul = Kernel(name="matmul", kind="matmul", flops=2 * 8192**3, bytes=6 * 8192**2, shape=(1, 8192, 8192, 8192))
+    in_step_s = roofline(matmul, load_cluster("cluster.toml").gpu, load_stack("jax")).total_s
+    assert matmul.flops / in_step_s == pytest.approx(600e12, rel=0.02)
     assert [row["error"] for row in document["kernels"]] == pytest.approx([0, 0], abs=0.002)
 
 

@@ -63,6 +63,16 @@ def preset_for(name: str) -> str | None:
     return next((preset for preset in PRESETS if is_gpu(name, load_cluster(preset).gpu)), None)
 
 
+def benchmark_s(kernel: Kernel, gpu: Gpu) -> Amount:
+    """Returns the predicted seconds of one of our benchmarks.
+
+    Back-to-back matmuls reach the power limit within milliseconds, so they run at the sustained clock. To take their
+    rate for that of a cool GPU would count the throttling twice.
+    """
+    times = roofline(kernel, gpu, None)
+    return np.maximum(times.compute_s / gpu.sustained, times.memory_s) + gpu.launch_s
+
+
 def fit_gpu(device: Device, gpu: Gpu) -> dict[str, float]:
     """Returns the efficiencies of matmuls and of HBM, each from its two largest benchmarks. They can be above 1."""
 
@@ -71,7 +81,7 @@ def fit_gpu(device: Device, gpu: Gpu) -> dict[str, float]:
 
         def loss(value: Amount) -> Amount:
             tried = replace(gpu, **{key: value})
-            return sum(np.log(roofline(kernel, tried, None).total_s / time_s) ** 2 for kernel, time_s in timings)
+            return sum(np.log(benchmark_s(kernel, tried) / time_s) ** 2 for kernel, time_s in timings)
 
         return float(f"{minimum(loss, (1e-3, 30.0))[0]:.4g}")
 
@@ -281,6 +291,6 @@ def _collectives(test: Test, base: Cluster, fitted: Cluster) -> Iterator[FittedC
 
 def _kernels(device: Device, fitted: Cluster | None) -> Iterator[FittedKernel]:
     for kernel, time_s in device.timings:
-        fitted_s = float(roofline(kernel, fitted.gpu, None).total_s) if fitted else None
+        fitted_s = float(benchmark_s(kernel, fitted.gpu)) if fitted else None
         error = fitted_s and fitted_s / time_s - 1
         yield FittedKernel(kernel.name, kernel.kind, device.name, kernel.flops, kernel.bytes, time_s, fitted_s, error)

@@ -20,7 +20,7 @@ _MEANINGS = {
     "fp8": ("Quantized matmuls run {} {}, beyond that of other matmuls.", "faster", "slower"),
     "experts": ("The experts' matmuls run {} {}, beyond that of dense ones.", "faster", "slower"),
     "attention": ("Attention runs {} {}.", "faster", "slower"),
-    "elementwise": ("Memory-bound kernels, such as norms and activations, take {} {}.", "longer", "less time"),
+    "elementwise": ("Elementwise kernels, such as norms and activations, take {} {}.", "longer", "less time"),
     "network": ("Collectives get {} {} bandwidth.", "more", "less"),
     "dispatch": ("The CPU takes {} {} to launch a kernel.", "longer", "less time"),
     "slowdown": ("For no cause that these steps show, the whole step takes {} {}.", "longer", "less time"),
