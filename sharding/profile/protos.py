@@ -40,7 +40,7 @@ def read_proto(proto: Message) -> tuple[Module, dict[str, str]]:
 
 def _hlo_text(module_proto: bytes) -> tuple[str, dict[str, str]]:
     """Runs in a worker, since jaxlib ends the process on some modules."""
-    from jaxlib import _hlo
+    from jaxlib import _hlo  # type: ignore[attr-defined]
 
     module = _hlo.HloModule.from_serialized_hlo_module_proto(module_proto)
     instructions = (instruction for computation in module.computations() for instruction in computation.instructions())

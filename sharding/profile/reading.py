@@ -4,14 +4,13 @@ import contextlib
 import gzip
 import mmap
 import re
-import shutil
 import tempfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -70,12 +69,12 @@ class Profile(NamedTuple):
     notes: list[str]
 
 
-def profile_files(path: str | Path) -> list[Path]:
-    """Returns the profile's file for each host, or none if `path` is no profile.
+def profile_files(name: str | Path) -> list[Path]:
+    """Returns the profile's file for each host, or none if `name` is no profile.
 
     `jax.profiler.trace(FOLDER)` writes FOLDER/plugins/profile/TIME/HOST.xplane.pb. Of several, this takes the last.
     """
-    path = expanded(path)
+    path: Path = expanded(name)
     if not path.is_dir():
         return [path] if path.name.lower().endswith(SUFFIXES) or _starts_like_a_profile(path) else []
     for depth in ("", "plugins/profile/*/", "profile/*/", "*/", "*/plugins/profile/*/"):
@@ -125,11 +124,12 @@ def _mapped(file: Path) -> Iterator[mmap.mmap]:
         try:
             if not file.is_file():
                 raise InputError(f"There is no file {file}.")
-            opened = stack.enter_context(file.open("rb"))
-            if opened.peek(2)[:2] == b"\x1f\x8b":
-                packed, opened = gzip.GzipFile(fileobj=opened), stack.enter_context(tempfile.TemporaryFile())
-                while chunk := packed.read(shutil.COPY_BUFSIZE):
-                    if opened.write(chunk) and opened.tell() > MAX_UNPACKED_BYTES:
+            opened: IO[bytes] = stack.enter_context(file.open("rb"))
+            if opened.read(2) == b"\x1f\x8b":
+                packed, opened = stack.enter_context(gzip.open(file)), stack.enter_context(tempfile.TemporaryFile())
+                while chunk := packed.read(2**20):
+                    opened.write(chunk)
+                    if opened.tell() > MAX_UNPACKED_BYTES:
                         raise InputError(f"{file} unpacks to over 8 GiB. Trace fewer steps.")
                 opened.flush()
             data = stack.enter_context(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
@@ -182,10 +182,13 @@ class _Reader:
         if name not in self.programs:
             try:
                 module, starts = read_proto(proto)
-            except CompileError as error:
-                self.programs[name] = str(error).rstrip(".")
-            else:
                 reading = self.count(module)
+            except CompileError as error:
+                advice = "Install the version of JAX that took the profile."
+                self.programs[name] = f"This jaxlib cannot read its HLO ({str(error).rstrip('.')}). {advice}"
+            except InputError as error:
+                self.programs[name] = error.message
+            else:
                 ledger = replace(mark_waste(module, reading), own_program=True)
                 self.programs[name] = Program(module, reading.program, ledger, starts)
         return self.programs[name]
@@ -194,10 +197,7 @@ class _Reader:
         share = f"{self.unread_s[name] / self.total_s:.0%} of the kernels' time"
         if not name:
             return f"{share} is left out: it is XLA's autotuning during a compile, or a program whose HLO is missing."
-        return (
-            f"{name}, with {share}, is left out. This jaxlib cannot read its HLO ({self.programs[name]}). Install the "
-            "version of JAX that took the profile."
-        )
+        return f"{name}, with {share}, is left out. {self.programs[name]}"
 
     def profile(self, origin: Path) -> Profile:
         """Returns what has been gathered, or raises `InputError` if that holds no step."""

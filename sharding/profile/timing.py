@@ -148,7 +148,7 @@ class Program:
     @cached_property
     def _entries(self) -> dict[Instruction, str]:
         """The ledger's entry for each instruction. One entry can stand for many, as marked attention does."""
-        entries = {}
+        entries: dict[Instruction, str] = {}
         for op in self.dataflow.walk():
             if op.instruction.name in self._counts:
                 entries |= {inner.instruction: op.instruction.name for inner in Body([], [op, *op.inner], []).walk()}
@@ -242,7 +242,7 @@ class Program:
         ]
         beside = np.array(moves, bool)[label]
         computing, moving = Busy(start_ns[~beside], end_ns[~beside]), Busy(start_ns[beside], end_ns[beside])
-        exposed_ns = np.empty(len(label))
+        exposed_ns: np.ndarray = np.empty(len(label))
         exposed_ns[~beside] = computing.own_end_ns - computing.own_start_ns
         hidden_ns = computing.within_ns(moving.own_start_ns, moving.own_end_ns)
         exposed_ns[beside] = moving.own_end_ns - moving.own_start_ns - hidden_ns

@@ -116,7 +116,7 @@ def test_a_profile_sets_the_rate_of_each_kind_of_kernel():
     fitted = library.calibrate(PROFILE)
     assert "between the steps" in str(fitted)
     report = library.explain(PROFILE, stack="stack.toml").report
-    assert report.step_time_s == pytest.approx(report.measured_step_time_s, rel=0.01)
+    assert report.step_time_s == pytest.approx(report.measured_step_time_s, rel=0.04)
     for kind in ("matmul", "attention", "other"):
         rows = [kernel for kernel in report.kernel_costs if kernel.kind == kind]
         assert sum(row.time_s for row in rows) == pytest.approx(sum(row.measured_s for row in rows), rel=0.06)

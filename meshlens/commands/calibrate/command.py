@@ -41,6 +41,7 @@ from .cluster import ClusterCalibration, Device, calibrate_cluster
 from .stack import MeasuredStep, StackCalibration, calibrate_stack
 
 STEPS, LOGS = "Measured steps, for a stack file", "Benchmarks, for a cluster file"
+NEGLIGIBLE = 0.02  # of a profile's step
 OUTSIZED = 0.2  # of a profile's step: one cause with so large a gap is a fault to mend, and no trait of the software
 
 
@@ -166,7 +167,7 @@ def _silenced() -> Iterator[None]:
 
 
 def _of_steps(options: CalibrateOptions, profiles: Sequence[str], from_flags: bool) -> StackCalibration:
-    output, notes = options.target_file("stack.toml"), []
+    output, notes = options.target_file("stack.toml"), list[str]()
     steps = _table_steps(options, notes) if options.runs else []
     steps += [_profile_step(options, path, notes) for path in profiles]
     if from_flags:
@@ -207,21 +208,25 @@ def _table_steps(options: CalibrateOptions, notes: list[str]) -> list[MeasuredSt
 def _profile_step(options: CalibrateOptions, path: str, notes: list[str]) -> MeasuredStep:
     profile = options.profile(path)
     report = profile.report
-    if report.lower_bound:
+    places = {unknown.where for unknown in report.unknown}
+    uncounted_s = sum(kernel.measured_s for kernel in report.kernel_costs if kernel.where in places)
+    if uncounted_s > NEGLIGIBLE * report.measured_step_time_s or any(item.kind == "loop" for item in report.unknown):
         raise InputError(
             f"The step in {path} has work that cannot be counted ({report.unknown[0].name}), so a fit would blame the "
             "wrong constants. Give its time with --step_time_s instead."
         )
     notes += profile.notes
-    if (between_s := profile.period_s - report.measured_step_time_s) > 0.02 * profile.period_s:
-        notes.append(f"The {show_seconds(between_s)} between the steps of {path} is no part of the fit.")
-    cause = next(iter(report.causes), None)
-    if cause and cause.kind != "kernels" and cause.gap_s > OUTSIZED * report.measured_step_time_s:
+    # Tracing slows kernel launches, and a small step's idle time says nothing of a large one's.
+    busy_s = sum(spent.exposed_s for spent in report.timing.spent.values())
+    if (idle_s := profile.period_s - busy_s) > NEGLIGIBLE * profile.period_s:
+        notes.append(f"The {show_seconds(idle_s)} between the steps and the kernels of {path} is no part of the fit.")
+    cause = next((cause for cause in report.causes if cause.kind not in ("kernels", "between_kernels")), None)
+    if cause and cause.gap_s > OUTSIZED * busy_s:
         notes.append(
             f"{path} loses {show_seconds(cause.gap_s)} a step to one cause ({cause.name}), which the fit takes for a "
             "trait of your software. See `meshlens explain` on it, and mend that first."
         )
-    return MeasuredStep.of_report(report.function, report, report.measured_step_time_s, profile=report)
+    return MeasuredStep.of_report(report.function, report, busy_s, profile=report)
 
 
 def _flag_step(options: CalibrateOptions, notes: list[str]) -> MeasuredStep:

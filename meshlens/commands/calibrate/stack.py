@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 NOISE_OF_SEVERAL, NOISE_OF_ONE = 0.05, 0.01
 NOISE_OF_KERNELS = 0.005  # of a profile's time in one kind of kernel, as a share of its step
 USUAL_BIAS = 0.3  # a common error of this logarithm is no longer held back by the priors
+MOST_FASTER = 0.2  # but it counts as at most this where the steps beat their predictions
 SLOWEST = 20  # times the prediction: beyond this a measurement is a mistake, such as milliseconds for seconds
 MEMORY_LIMITS = (0.3, 3)  # the same for a peak of memory
 MAX_REFERENCES = 200
@@ -219,11 +220,11 @@ def _time_factors(steps: Sequence[MeasuredStep], reports: Sequence[Report], stac
     errors = errors_of({name: np.ones((1, 1)) for name in ADJUSTMENTS})[0]
     noise = np.full(len(errors), NOISE_OF_KERNELS)
     noise[: len(timed)] = NOISE_OF_SEVERAL if len(timed) > 1 else NOISE_OF_ONE
-    # Software is usually near a shipped stack, but some is far from all of them, for reasons that no constant has.
+    # Software is usually near a shipped stack, but some is far slower, for reasons that no constant has. Far faster it
+    # cannot be in everything, since the shipped stacks are near the chips' peaks.
     priors = {name: Prior(1, spread) for name, (_, spread) in ADJUSTMENTS.items()}
-    priors["slowdown"] = Prior(
-        1, math.hypot(priors["slowdown"].spread, np.median(errors[: len(timed)]) ** 2 / USUAL_BIAS)
-    )
+    bias = min(float(np.median(errors[: len(timed)])), MOST_FASTER)
+    priors["slowdown"] = Prior(1, math.hypot(priors["slowdown"].spread, bias**2 / USUAL_BIAS))
     fitted = solve(priors, errors_of, np.ones((1, len(errors))), noise, ROUNDS)
     return {name: round(float(column[0, 0]), 3) for name, column in fitted.items()}
 
@@ -252,7 +253,8 @@ def _kernel_errors(profile: "MeasuredReport", price: Price) -> Iterator[Amount]:
 def _rounded(stack: Stack) -> Stack:
     """The file has four figures of each fitted constant."""
     fitted = ("memory", *(field for adjustment in ADJUSTMENTS.values() for field in adjustment.fields))
-    return replace(stack, **{field: float(f"{getattr(stack, field):.4g}") for field in fitted})
+    values: dict[str, Any] = {field: float(f"{getattr(stack, field):.4g}") for field in fitted}
+    return replace(stack, **values)
 
 
 def _log_errors(steps: Sequence[MeasuredStep], reports: Sequence[Report]) -> np.ndarray:
@@ -270,8 +272,8 @@ def _evidence(steps: Sequence[MeasuredStep], before: Sequence[Report], after: Se
     if not timed:
         return None
     jobs = dict.fromkeys(reference(report.price) for report in timed[:: math.ceil(len(timed) / MAX_REFERENCES)])
-    errors = (round(float(np.sqrt(np.mean(_log_errors(steps, reports) ** 2))), 4) for reports in (before, after))
-    return Evidence(*errors, jobs=tuple(jobs))  # type: ignore[misc]
+    rms_before, rms_after = (np.sqrt(np.mean(_log_errors(steps, reports) ** 2)) for reports in (before, after))
+    return Evidence(round(float(rms_before), 4), round(float(rms_after), 4), tuple(jobs))
 
 
 def _fitted_step(step: MeasuredStep, before: Report, after: Report) -> FittedStep:

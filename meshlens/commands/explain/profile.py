@@ -13,7 +13,7 @@ from meshlens.render.words import kernel_name
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import PRESETS, load_cluster, preset_named
 from meshlens.roofline.ledger import Kernel, Work
-from meshlens.roofline.report import CollectiveCost, KernelCost, Report, kernel_label
+from meshlens.roofline.report import CollectiveCost, KernelCost, Report, collective_costs, kernel_costs, kernel_label
 from meshlens.roofline.result import Result
 from meshlens.roofline.target import Target
 from meshlens.sharding.hlo import Declared, Module, Reading, read_module
@@ -122,7 +122,7 @@ class MeasuredReport(Report):
             shape = kernel.shape and tuple(round(size) for size in kernel.shape)
             alike[kernel_label(kernel), kernel.kind, kernel.phase, kernel.dtype, kernel.where, shape].append(kernel)
         rows = []
-        for cost in Report.kernel_costs.func(self):
+        for cost in kernel_costs(self.price):
             kernels = alike[cost.name, cost.kind, cost.phase, cost.dtype, cost.where, cost.shape]
             seconds = [(self.spent_on(kernel).running_s, kernel.name) for kernel in kernels]
             measured_s = sum(running_s for running_s, _ in seconds)
@@ -154,7 +154,7 @@ class MeasuredReport(Report):
     @cached_property
     def collective_costs(self) -> list[MeasuredCollective]:  # type: ignore[override]
         """Every collective with its price and its measured times, in the program's order."""
-        pairs = zip(Report.collective_costs.func(self), map(self.spent_on, self.ledger.collectives), strict=True)
+        pairs = zip(collective_costs(self.price), map(self.spent_on, self.ledger.collectives), strict=True)
         return [
             MeasuredCollective(
                 **vars(cost),

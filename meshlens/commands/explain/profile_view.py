@@ -188,7 +188,8 @@ def _gap_table(causes: Sequence[Cause]) -> Table:
 
 
 def _gap_chart(causes: Sequence[Cause]) -> Bars:
-    shown = causes[:10]
+    total_s = sum(cause.measured_s for cause in causes)
+    shown = [cause for cause in causes if max(cause.measured_s, cause.predicted_s) >= NEGLIGIBLE * total_s][:10]
     unit, unit_s = time_unit(max(cause.measured_s, cause.predicted_s) for cause in shown)
     return Bars(
         title="Measured and predicted, by the size of the gap",
@@ -280,7 +281,7 @@ def _collectives_table(report: MeasuredReport, limit: int) -> Table:
         return [*key[:2], _count(sum(cost.count for cost in costs)), size, *totals, key[2]]
 
     costliest = sorted(alike.items(), key=lambda item: -sum(cost.in_flight_s for cost in item[1]))
-    times = ["measured", "predicted", "exposed", Column("predicted exposed", short="predicted")]
+    times: list[str | Column] = ["measured", "predicted", "exposed", Column("predicted exposed", short="predicted")]
     return Table(
         title="Collectives in a step",
         caption="Bytes and times are over all runs. A measured time includes waiting for the other devices.",
