@@ -109,7 +109,7 @@ def target_of(compiler: str, gpu: Gpu | None) -> str | None:
 
 def compile_program(program: Program, target: str | None) -> Compiled:
     """Compiles a lowered program in this process, which must be a worker. `target` is from `target_of`."""
-    from .host import partition
+    from .xla import partition
 
     return cuda.compile_for_gpu(program, target) if target else partition(program)
 

@@ -122,6 +122,8 @@ class Sparsity:
             name, operands = equation.primitive.name, list(map(read, equation.invars))
             if name in _CARRYING and operands:
                 known[equation.outvars[0]] = operands[0]
+            elif name in ("select_n", "sort"):
+                known.update(_refined_masks(equation, operands))
             elif name == "pallas_call":
                 self._record(equation, operands, rows)
             else:
@@ -137,6 +139,16 @@ class Sparsity:
         for key, value in found.items():
             if value is not None:
                 self._found.setdefault(id(call.params["jaxpr"]), {}).setdefault(key, []).append(value)
+
+
+def _refined_masks(equation: Any, operands: Sequence[_Constant | None]) -> dict[Any, _Constant | None]:
+    """Splash also skips the blocks between packed documents, which is data. Its own mask bounds what is left."""
+    masks = [
+        constant if constant and np.ndim(constant.value) and atom.aval.dtype == np.int8 else None
+        for constant, atom in zip(operands, equation.invars, strict=True)
+    ]
+    carried = masks if equation.primitive.name == "sort" else [next(filter(None, masks), None)]
+    return dict(zip(equation.outvars, carried, strict=True))
 
 
 def _called(equation: Any) -> list[Any]:

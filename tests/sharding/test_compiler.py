@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import meshlens
 from meshlens.roofline.errors import InputError
 from meshlens.roofline.hardware.cluster import load_cluster
-from meshlens.sharding.compiler import cuda, host, private, xla
+from meshlens.sharding.compiler import cuda, private, xla
 from meshlens.sharding.compiler.compiling import compile_step
 from meshlens.sharding.compiler.lowering import lower
 from meshlens.sharding.compiler.program import CompileError
@@ -65,12 +65,12 @@ def test_the_host_route_gives_the_module_of_an_ordinary_compile(tmp_path):
 
 def test_a_full_compile_stands_in_when_stopping_fails(monkeypatch):
     program = lower(step, abstract(4, 2))
-    monkeypatch.setattr(host, "worker_log", str)
-    stopped = host.partition(program).text
+    monkeypatch.setattr(xla, "worker_log", str)
+    stopped = xla.partition(program).text
     monkeypatch.setattr(xla, "_STOP", xla._STOP.replace("@Eigh", "@Sharding"))  # the partitioner refuses this one
     with pytest.raises(CompileError):
-        host.dump(program, stop=True)
-    full = host.partition(program).text
+        xla.dump(program, stop=True)
+    full = xla.partition(program).text
     assert not instructions(full) - instructions(stopped) and "Eigh" not in stopped
 
 
