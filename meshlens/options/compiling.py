@@ -41,7 +41,7 @@ class CompileOptions(Options):
 
     def task_settings(self) -> dict[str, Any]:
         """Returns these as the keywords of `compile_jobs`. Without the disk, results are kept for the one call."""
-        cache = {} if self.no_cache else True
+        cache: Any = {} if self.no_cache else True
         return {
             "compiler": self.compiler,
             "cache": cache,

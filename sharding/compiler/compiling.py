@@ -131,7 +131,8 @@ def program_ledger(compiled: Compiled, declared: Declared | None = None, habits:
     memory = _xla_memory(compiled.memory, reading) if compiled.memory else reading.ledger.memory
     notes = (*compiled.notes, *reading.ledger.notes)
     ledger = replace(reading.ledger, memory=memory, peak=_holdings(reading), notes=notes, own_program=True)
-    if repeated := sum(".remat" in kernel.name for kernel in ledger.kernels):
+    repeated = sum(".remat" in kernel.name for kernel in ledger.kernels)
+    if repeated and habits and ledger.memory_bytes > habits.memory_limit_bytes / 2:  # or another pass made the copies
         ledger = replace(ledger, notes=(*notes, _REMATERIALIZED.format(repeated)))
     return ledger if compiled.memory else replace(ledger, time_error=HOST_TIME_ERROR, memory_error=HOST_MEMORY_ERROR)
 

@@ -9,6 +9,8 @@ from meshlens.roofline.errors import InputError
 DEFAULT_FRACTION, GROWING_POOL_VERSION = 0.75, (0, 12, 1)
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _FLAG = re.compile(r"""--(xla_(?!cpu_|tpu_|force_host)\w+)(?:=("[^"]*"|'[^']*'|\S*))?""")
+_PIPELINING = re.compile(r"xla_gpu_pipeline_(?:all_gather|all_reduce|reduce_scatter)")
+_PIPELINING_MODE = "COLLECTIVE_PIPELINING_MODE_"
 _OUTSIDE = re.compile(r"dump|file|_dir|path|cache|autotune|extra_|_(?:to|from)=|[/\\]")
 
 # What the price of a built-in layout assumes beyond XLA's defaults. Launches print this list, and the cuda compiler
@@ -31,6 +33,9 @@ def run_options(environment: Mapping[str, str], jax_config: Mapping[str, Any]) -
     options: dict[str, Any] = {}
     for flag in _FLAG.finditer(environment.get("XLA_FLAGS", "")):
         options[flag[1]] = True if flag[2] is None else _typed(flag[2].strip("\"'"))
+        if _PIPELINING.fullmatch(flag[1]):  # the flag takes a short word, and the option its enum's full name
+            word = {True: "on", False: "off"}.get(options[flag[1]], options[flag[1]])
+            options[flag[1]] = _PIPELINING_MODE + str(word).upper().removeprefix(_PIPELINING_MODE)
     if (level := jax_config.get("jax_optimization_level", "UNKNOWN")) != "UNKNOWN":
         options["optimization_level"] = level
     return harmless(options)

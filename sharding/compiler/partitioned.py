@@ -129,7 +129,8 @@ def mesh_to_split(context: Any) -> AbstractMesh | None:
 
 
 def _result_types(context: Any) -> list[Any]:
-    return [mlir.aval_to_ir_type(context.module_context, aval) for aval in context.avals_out]
+    avals = map(private.physical_type, context.avals_out)
+    return [ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype)) for aval in avals]
 
 
 def _described(avals: Sequence[Any], specs: Specs, mesh: AbstractMesh) -> list[jax.ShapeDtypeStruct]:
@@ -160,8 +161,7 @@ def _per_device_function(call: _Call, site: Any, operand_specs: Specs, result_sp
         check_vma=False,
     )
     types = [value.type for value in site.operands], [value.type for value in site.results]
-    function = func.FuncOp("per_device", ir.FunctionType.get(*types), ip=False)
-    body = function.add_entry_block()
+    function, body = _detached_function(*types)
     unsharded = NamedSharding(mesh, PartitionSpec())
     context = call.context.replace(
         avals_in=[aval.update(sharding=unsharded) for aval in call.context.avals_in], tokens_out=None
@@ -171,13 +171,18 @@ def _per_device_function(call: _Call, site: Any, operand_specs: Specs, result_sp
     return function
 
 
+def _detached_function(arguments: list[Any], results: list[Any]) -> tuple[Any, Any]:
+    function: Any = func.FuncOp("per_device", ir.FunctionType.get(arguments, results), ip=False)  # type: ignore[arg-type]
+    return function, function.add_entry_block()
+
+
 def _inline(function: Any, site: Any) -> None:
     """Puts the function's body in a placeholder's place, under the placeholder's name stack and source line."""
     barrier = site.operands[0].owner
-    scratch = func.FuncOp("scratch", ir.FunctionType.get([], []), ip=False)  # JAX inlines only at a block's end
-    block = scratch.add_entry_block()
+    _scratch, block = _detached_function([], [])  # JAX inlines only at a block's end
     with ir.InsertionPoint(block), site.location:
-        results = private.mlir_extension.inlined_func_call(function.operation, list(barrier.operands))
+        into = [block] if jax.__version_info__ < (0, 10, 1) else []
+        results = private.mlir_extension.inlined_func_call(function.operation, list(barrier.operands), *into)
     for operation in list(block.operations):
         operation.move_before(site)
     for old, new in zip(site.results, results, strict=True):

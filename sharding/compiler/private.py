@@ -25,6 +25,7 @@ PLACES = {
     "sharding_rule_to_mlir": "custom_partitioning_sharding_rule:sdy_sharding_rule_to_mlir",
     "mlir_extension": "lib:jax_mlir_ext",
     "inner_jaxprs": "core:jaxprs_in_params",
+    "plugins_loaded": "xla_bridge:_plugins_registered",
     "started": "xla_bridge:backends_are_initialized",
     # cuDNN attention
     "cudnn_attention": "cudnn.fused_attention_stablehlo:_dot_product_attention",
@@ -61,6 +62,9 @@ PLACES = {
     "physical_sharding": "sharding_impls:physical_sharding",
     "physical_type": "core:physical_aval",
 }
+if jax.__version_info__ < (0, 10, 2):  # which only a script's own environment may have
+    PLACES["KeyArray"] = "prng:PRNGKeyArray"
+    PLACES["register_array"] = "dtypes:canonicalize_value_handlers.__setitem__"
 
 
 def __getattr__(name: str) -> Any:

@@ -232,7 +232,8 @@ class Memory:
         copies = {old: replace(old, reads=list(old.reads)) for old in self._on_gpu}
         for lifetime in copies.values():
             lifetime.sources = [copies.get(source, source) for source in lifetime.sources]
-        lifetimes, repeated = list(copies.values()), []
+        lifetimes = list(copies.values())
+        repeated: list[Op] = []
         later: dict[_Lifetime, _Lifetime] = {}
         for _ in range(_MAX_ROUNDS):
             time, excess = _peak_time(lifetimes), _bytes(_at_peak(lifetimes)) - limit_bytes

@@ -41,7 +41,8 @@ def _move_all_reduces_out_of_loops(block: Body, topology: Topology) -> None:
     """An all-reduce whose result a loop only adds to a running sum is done once, on that sum, after the loop."""
     after: dict[Op, list[Op]] = {}
     for loop in (op for op in block.ops if op.opcode == "while"):
-        body, local = loop.blocks[1], {}
+        body = loop.blocks[1]
+        local: dict[Value, Value] = {}
         users = body.users()
         for slot, term in accumulations(loop).items():
             reductions = _summed_over_devices(term, users, body)

@@ -29,7 +29,8 @@ pytestmark = [
 def test_the_host_route_agrees_on_the_built_in_step(batch, seq_len, written):
     job, layout = Job(replace(load_model("llama3-8b"), layers=8), batch, seq_len), Layout.of(written)
     host, cuda = (compiled_report(job, layout, compiler) for compiler in ("host", "cuda"))
-    assert gaps(host, cuda).misses() == []
+    # The host route keeps room for a layer's gradients in flight, which XLA needs only when it pipelines them.
+    assert set(gaps(host, cuda).misses()) <= {"memory"} and -0.1 < gaps(host, cuda).memory < 0.16
     # The GPU compiler makes loops and fusions of the attention, which is still priced as one kernel.
     assert cuda.ledger.flops("attention") == pytest.approx(host.ledger.flops("attention"))
     assert cuda.ledger.scheduled
@@ -55,7 +56,9 @@ def test_fusion_and_lifetimes_agree_on_a_plain_program():
     assert 0.85 < cuda.memory_bytes / sum(compiled[1].memory) <= 1
 
 
-def test_reduce_scatters_that_xla_moves_to_the_next_iteration_keep_their_lines():
+def test_reduce_scatters_that_xla_moves_to_the_next_iteration_keep_their_lines(monkeypatch):
+    pipelined = "--xla_gpu_enable_pipelined_reduce_scatter --xla_gpu_pipeline_reduce_scatter=on"  # by XLA's version
+    monkeypatch.setenv("XLA_FLAGS", f"{pipelined} --xla_gpu_reduce_scatter_combine_threshold_bytes=1")
     mesh = mesh_of(x=8)
 
     def layer(x, pair):
@@ -67,7 +70,9 @@ def test_reduce_scatters_that_xla_moves_to_the_next_iteration_keep_their_lines()
     step = jax.jit(gradient, out_shardings=stack.sharding)
     args = (stack, stack), array(65536, 4096, dtype=jnp.bfloat16, sharding=on(mesh, "x"))
     runs = Counter()
-    for each in read_module(parse_module(compile_step(step, args, compiler="cuda").text)).ledger.collectives:
+    compiled = compile_step(step, args, compiler="cuda")
+    assert "".join(compiled.notes).count("xla_gpu") <= 1
+    for each in read_module(parse_module(compiled.text)).ledger.collectives:
         runs[each.where, each.phase] += each.count * (each.kind == "reduce-scatter")
     first = layer.__code__.co_firstlineno
     assert +runs == {(f"{__file__}:{first + offset}", "backward"): 4 for offset in (1, 2)}

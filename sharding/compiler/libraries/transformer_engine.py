@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -123,7 +123,9 @@ CPStrategy = enum.Enum("CPStrategy", "DEFAULT ALL_GATHER RING")
 ReorderStrategy = enum.Enum("ReorderStrategy", "DualChunkSwap Striped")
 
 
-class SequenceDescriptor(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass
+class SequenceDescriptor:
     """Where sequences end, and which are packed together. That is data, so it does not change the price."""
 
     seqlens: Any = None
@@ -490,7 +492,7 @@ class DenseGeneral(TransformerEngineBase):
         """Returns the projection of the last dimensions of `inputs`."""
         features, axes = ((value,) if isinstance(value, int) else tuple(value) for value in (self.features, self.axis))
 
-        def weights(name: str, init: Any, logical_axes: Any, shape: Sequence[int]) -> Array:
+        def weights(name: str, init: Any, logical_axes: Any, shape: Sequence[int]) -> Any:
             return self.param(name, linen.with_logical_partitioning(init, logical_axes), shape, self.dtype)
 
         kernel = weights("kernel", self.kernel_init, self.kernel_axes, (*inputs.shape[-len(axes) :], *features))

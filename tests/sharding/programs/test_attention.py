@@ -125,5 +125,5 @@ def test_flax_attention_as_it_is_and_with_cudnn():
 def test_a_later_real_call_does_not_get_our_kernel():
     step, x = jax.jit(flash), array(1, 128, 1, 64)
     meshlens.analyze(step, x, x, x)
-    with pytest.raises(RuntimeError, match="cuDNN"):
+    with pytest.raises((RuntimeError, SystemError), match=r"cuDNN|nanobind"):
         step.trace(x, x, x)

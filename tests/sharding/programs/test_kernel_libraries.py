@@ -35,8 +35,8 @@ def test_tokamax_on_a_gpu(trainer_python, tmp_path):
 
 def test_maxtext_in_transformer_engines_fp8_with_context_parallelism(maxtext, monkeypatch, tmp_path):  # noqa: F811
     monkeypatch.chdir(tmp_path)
-    settings = """model_name=llama3.1-8b base_num_decoder_layers=2 remat_policy=full per_device_batch_size=1 packing=false
-        quantization=te_fp8_delayedscaling ici_fsdp_parallelism=4 ici_context_parallelism=2"""
+    settings = """model_name=llama3.1-8b base_num_decoder_layers=2 remat_policy=full per_device_batch_size=1
+        packing=false quantization=te_fp8_delayedscaling ici_fsdp_parallelism=4 ici_context_parallelism=2"""
     report = maxtext(f"{GPU} {settings}", gpus=8)
     narrow = sum(kernel.flops * kernel.count for kernel in report.ledger.kernels if kernel.dtype.startswith("f8"))
     assert narrow == close(4096 * 2 * RECOMPUTED_LAYER) and report.flops["matmul"] - narrow == close(4096 * 6 * HEAD)
