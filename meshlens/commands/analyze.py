@@ -9,6 +9,7 @@ from typing import Any
 
 from meshlens.roofline.errors import InputError, naming_keywords
 from meshlens.roofline.hardware.cluster import Cluster, load_cluster, preset_named
+from meshlens.roofline.hardware.stack import Stack
 from meshlens.roofline.report import Report
 from meshlens.roofline.target import Target
 from meshlens.sharding.compiler.program import CompileError
@@ -45,7 +46,7 @@ def analyze(
     *args: Any,
     cluster: str | Path | Cluster = "h100",
     compiler: str = "auto",
-    stack: str = "jax",
+    stack: str | Stack = "jax",
     ideal: bool = False,
     compiler_options: dict[str, Any] | None = None,
     timeout_s: float | None = None,
@@ -91,7 +92,7 @@ def analyze_file(
     *,
     mesh: MeshShape | None = None,
     cluster: str | Path | Cluster | None = None,
-    stack: str = "jax",
+    stack: str | Stack = "jax",
     ideal: bool = False,
     kernel_costs: Any = None,
     loop_counts: Any = None,

@@ -54,7 +54,10 @@ class TrainerOptions(JobOptions, HardwareOptions):
         stack = options.launcher.stack
         if "stack" not in self.given:
             return replace(options, stack=stack)
-        if (named := load_stack(self.stack).shipped) != stack:
+        given = load_stack(self.stack)
+        if given.name != given.shipped and given.shipped == load_stack(stack).like:
+            return replace(options, stack=given.moved_to(stack))  # a profile does not say which JAX trainer ran
+        if (named := given.shipped) != stack:
             raise InputError(f"{options.launcher.title} runs on the {stack} stack, not {named}. Leave --stack out.")
         return options
 

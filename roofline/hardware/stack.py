@@ -1,7 +1,7 @@
 """What differs between software stacks: a few plain facts, and a few fitted constants."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -85,8 +85,14 @@ class Stack:
 
     @property
     def profile(self) -> str:
-        """The name of the shipped profile that it is, or that it starts from."""
-        return self.like or self.name
+        """The name of the shipped profile that it is, or that it starts from, as `jax` for `maxtext`."""
+        return STACKS.get(self.shipped, {}).get("like") or self.like or self.name
+
+    def moved_to(self, shipped: str) -> "Stack":
+        """Returns a stack file's own constants on the facts of another shipped stack."""
+        before, after = vars(load_stack(self.shipped)), load_stack(shipped)
+        own = {key: value for key, value in vars(self).items() if value != before.get(key)}
+        return replace(after, **own | {"like": shipped})
 
     def overlaps_tp(self, attention: str) -> bool:
         """Returns the usual value of `tp_overlap` for a job whose attention is `flash` or `naive`."""

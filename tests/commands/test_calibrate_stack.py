@@ -167,3 +167,11 @@ def test_a_calibrated_stack_can_be_the_start_of_the_next(meshlens):
     meshlens(f"calibrate {JOB} --stack=first.toml --step_time=3")
     written = tomllib.loads(Path("stack.toml").read_text())
     assert (written["like"], written["logit_bytes"]) == ("megatron", 7)
+
+
+def test_a_file_for_plain_jax_serves_maxtext_too():
+    Path("ours.toml").write_text('like = "jax"\nslowdown = 1.5')
+    step = {"layout": "fsdp=16,microbatch=1,remat=full", "trainer": "maxtext", "compile": 0}
+    ours, usual = library.explain(**step, stack="ours.toml").report, library.explain(**step).report
+    assert (ours.step_time_s, ours.memory_bytes) == pytest.approx((1.5 * usual.step_time_s, usual.memory_bytes))
+    assert (ours.price.stack.name, ours.price.stack.profile) == ("ours.toml", "jax")
