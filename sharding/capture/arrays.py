@@ -254,7 +254,7 @@ def install_arrays(recorder: Recorder) -> None:
     private.add_operators(Phantom)
     private.array_types[Phantom] = lambda phantom: phantom.aval
     private.gradient_adders[Phantom] = jax.lax.add
-    private.register_array(Phantom, None)
+    private.register_array(Phantom, lambda phantom: phantom)
     private.register_constant(Phantom, _constant)
 
 

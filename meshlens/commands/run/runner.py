@@ -181,7 +181,7 @@ def step_of(capture: Capture, request: Request, timeout_s: float) -> Step:
     ending, script = capture.ending, request.script
     functions = dict.fromkeys(captured.function for captured in capture.others)
     if ending.kind == "timed out":
-        raise InputError(f"{script} did not reach its step in {timeout_s:g} s. Raise --timeout.")
+        raise InputError(f"{script} did not reach its step in {timeout_s:g} s. {ending.detail or 'Raise --timeout.'}")
     if ending.kind == "failed":
         machines, advice = request.machines, ""
         if machines.devices > machines.devices_per_process and _ABOUT_PROCESSES.search(ending.detail):

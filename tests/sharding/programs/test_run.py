@@ -107,6 +107,7 @@ def test_a_script_that_resumes_reads_its_step_and_no_weights(script, capsys):
 
 
 @compiler
+@pytest.mark.slow
 def test_equinox_is_stopped_without_running_its_finally():
     report = meshlens.run(EXAMPLES / "train_equinox.py", gpus=2).report
     products = 3 * 3 * 8192**2 + 2 * 256 * 8192  # the first layer's input needs no gradient
@@ -122,6 +123,7 @@ def test_pmap_with_linen_on_a_tpu_whose_chips_are_two_devices():
 
 
 @compiler
+@pytest.mark.slow
 def test_keras_fit():
     report = meshlens.run(EXAMPLES / "train_keras.py", gpus=16).report
     weights = 2 * 8192 * 4 * 8192 / 8 + 256 * 8192
