@@ -30,7 +30,7 @@ from meshlens.roofline.io import write_atomically
 from ..compiler.cache import Cache
 from ..compiler.program import first_line
 from ..compiler.workers import DRIVER_NOTICE
-from .confinement.offline import environment
+from .confinement.libraries import environment
 from .confinement.supervisor import Exit, Rules, remove_scratch
 from .imports import Settings
 from .records import Capture, Ending, Request
@@ -207,7 +207,7 @@ class Launcher:
         if _FORBIDDEN.search(printed):
             return (
                 f"The confinement ({ended.way}) may have refused a write by a subprocess or by native code. "
-                "Point the script's output at $TMPDIR, or pass --unconfined to let its writes be real."
+                "Have the script write under the $TMPDIR that it sees, or pass --unconfined to let its writes be real."
             )
         return ""
 

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 from ..compiler.program import Program, first_line
 from . import imports
-from .confinement import linux, offline, saves
+from .confinement import libraries, linux
 from .confinement.supervisor import Rules, kill_descendants, supervise
 from .records import Request
 
@@ -109,8 +109,7 @@ class _ScriptProcess:
         self._helper.start()
         imports.reveal_on_import(self._start_again)
         imports.after_import("jax", self._simulate)
-        saves.install()
-        offline.install(network=self._job.rules.network or not self._job.rules.confined)
+        libraries.install(network=self._job.rules.network or not self._job.rules.confined)
         try:
             _run_as_main(self._job.request)
             if not self._recorder.has_trained:  # a thread may still do so, and Python would wait for it like this

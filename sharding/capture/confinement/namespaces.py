@@ -19,7 +19,7 @@ from typing import NoReturn
 from . import linux
 
 SCRATCH = "/dev/meshlens"  # inside the view
-MAX_OVERLAYS = 128  # besides those of the folders that the script is expected to use. Each takes time to mount
+MAX_OVERLAYS = 64  # besides those of the folders that the script is expected to use. Each takes time to mount
 MAX_ENTRIES = 512  # of a folder that is rebuilt entry by entry
 MAX_COPIED_BYTES = 65_536  # of a file in such a folder. A larger one is mounted read-only
 

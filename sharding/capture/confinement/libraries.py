@@ -1,6 +1,8 @@
-"""Lets a script go on past a checkpoint, without making the gigabytes of its made-up weights in memory or on disk.
+"""Changes the libraries that save checkpoints or report losses, so that a confined script goes on to its step.
 
-On the host, a made-up array is one element that is broadcast, so it takes no memory until a library serializes it.
+Saves must not make the gigabytes of made-up weights, in memory or on disk. On the host, a made-up array is one element
+that is broadcast, so it takes no memory until a library serializes it. Trackers stay off, and nothing waits for a
+network that is not there.
 """
 
 import contextlib
@@ -8,7 +10,9 @@ import copyreg
 import functools
 import io
 import os
+import sys
 import types
+import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
@@ -18,17 +22,43 @@ from . import redirect
 SMALL_BYTES = 4096  # a made-up array up to this size is always written
 BUDGET_BYTES = 100_000_000  # larger ones are written until they add up to this, so that a script can read them back
 
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "offline",
+    "COMET_START_ONLINE": "0",
+    "COMET_MODE": "offline",
+    "CLEARML_OFFLINE_MODE": "1",
+    "MLFLOW_TRACKING_URI": "",  # a local store
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OTEL_SDK_DISABLED": "true",
+}
+_OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "TRANSFORMERS_OFFLINE": "1",
+    "NO_GCE_CHECK": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+_REPORTS = ("POST", "PUT", "PATCH")
+_EMPTY_REPLY = b"{}"
+
 _written_bytes = 0
 
 
-def install() -> None:
-    """Changes each library's way of saving once the script imports that library."""
-    for module, function, around in _SAVERS:
-        after_import(module, functools.partial(wrap, function, around))
+def environment(network: bool) -> dict[str, str]:
+    """Returns the environment variables that a script gets, over the user's own."""
+    return _TRACKERS_OFF if network else _TRACKERS_OFF | _OFFLINE
+
+
+def install(network: bool) -> None:
+    """Changes each library once the script imports it. With no network, the script's HTTP reports are dropped."""
+    for module, function, around in (*_SAVERS, *_TRACKERS, *(() if network else _HTTP_CLIENTS)):
+        after_import(module, functools.partial(_wrap, function, around))
     after_import("numpy", lambda numpy: copyreg.pickle(numpy.ndarray, _reduce))
 
 
-def wrap(function: str, around: Callable[..., Any], module: types.ModuleType) -> None:
+def _wrap(function: str, around: Callable[..., Any], module: types.ModuleType) -> None:
     """Replaces a module's function or `Class.method` by `around`, which gets the original and then its arguments."""
     *classes, name = function.split(".")
     with contextlib.suppress(AttributeError):  # another version of the library, which the kernel still confines
@@ -118,6 +148,18 @@ def _write_hdf5(
     return real(parent, shape, dtype, data, *args, **keywords)
 
 
+def _open_tensorstore(real: Any, spec: Any, *args: Any, **keywords: Any) -> Any:
+    """Points a store on disk at its redirected folder. Levanter tokenizes its data into one before it trains."""
+    plain = spec if isinstance(spec, dict) else spec.to_json() if hasattr(spec, "to_json") else {}
+    place = plain.get("kvstore")
+    if isinstance(place, dict) and place.get("driver") == "file":
+        if keywords.get("create") or plain.get("create"):
+            os.makedirs(place["path"], exist_ok=True)
+        if (path := redirect.current(place["path"])) != place["path"]:
+            spec = plain | {"kvstore": place | {"path": f"{path}/"}}
+    return real(spec, *args, **keywords)
+
+
 def _write_tensorstore(real: Any, store: Any, source: Any, *args: Any, **keywords: Any) -> Any:
     import numpy as np
 
@@ -142,8 +184,59 @@ def _skip(real: Any, *args: Any, **keywords: Any) -> None:
     pass
 
 
+def _start_wandb(real: Any, *args: Any, **keywords: Any) -> Any:
+    return real(*args, **keywords | {"mode": "disabled"})
+
+
+def _drop(method: str, url: Any, error: Exception) -> None:
+    """Lets a request that only reports something pass for sent. One that fetches something fails."""
+    if method.upper() not in _REPORTS:
+        raise error
+    _say_once(f"meshlens dropped a {method} to {urllib.parse.urlsplit(str(url)).hostname}: the network is off.")
+
+
+@functools.cache
+def _say_once(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def _send_with_urllib(real: Any, handler: Any, connection: Any, request: Any, **keywords: Any) -> Any:
+    import email.message
+    import urllib.error
+    import urllib.response
+
+    try:
+        return real(handler, connection, request, **keywords)
+    except urllib.error.URLError as error:
+        _drop(request.get_method(), request.full_url, error)
+    reply: Any = urllib.response.addinfourl(io.BytesIO(_EMPTY_REPLY), email.message.Message(), request.full_url, 200)
+    reply.msg = reply.reason = "OK"
+    return reply
+
+
+def _send_with_requests(real: Any, adapter: Any, request: Any, *args: Any, **keywords: Any) -> Any:
+    requests = sys.modules["requests"]
+    try:
+        return real(adapter, request, *args, **keywords)
+    except requests.ConnectionError as error:
+        _drop(request.method, request.url, error)
+    reply = requests.Response()
+    reply.status_code, reply.raw, reply.url, reply.request = 200, io.BytesIO(_EMPTY_REPLY), request.url, request
+    return reply
+
+
+def _send_with_httpx(real: Any, transport: Any, request: Any) -> Any:
+    httpx = sys.modules["httpx"]
+    try:
+        return real(transport, request)
+    except httpx.ConnectError as error:
+        _drop(request.method, request.url, error)
+    return httpx.Response(200, content=_EMPTY_REPLY)
+
+
 _ORBAX = "orbax.checkpoint._src.checkpointers"
-_SAVERS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
+_Table = tuple[tuple[str, str, Callable[..., Any]], ...]  # a module, its function, and what is called in its place
+_SAVERS: _Table = (
     ("numpy.lib.format", "write_array", _write_npy),
     ("flax.serialization", "msgpack_serialize", _write_tree),
     ("safetensors.numpy", "save", _write_tensors),
@@ -157,5 +250,13 @@ _SAVERS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     ("orbax.checkpoint.experimental.v1._src.saving.execution", "save_checkpointables_impl", _skip_orbax_v1),
     ("jax.experimental.array_serialization.serialization", "GlobalAsyncCheckpointManager.serialize", _skip),
     ("levanter.tensorstore_serialization", "tree_serialize_leaves_tensorstore", _skip),
+    ("tensorstore", "open", _open_tensorstore),
     ("tensorstore", "TensorStore.write", _write_tensorstore),
+)
+# A script may turn a tracker on by an argument, which overrules the environment.
+_TRACKERS: _Table = ("wandb", "init", _start_wandb), ("mlflow", "set_tracking_uri", _skip)
+_HTTP_CLIENTS: _Table = (
+    ("urllib.request", "AbstractHTTPHandler.do_open", _send_with_urllib),
+    ("requests.adapters", "HTTPAdapter.send", _send_with_requests),
+    ("httpx", "HTTPTransport.handle_request", _send_with_httpx),
 )
