@@ -31,7 +31,12 @@ class _HookFinder:
             self.waiting[name] = changes  # libraries also look for modules that they do not go on to import
         if spec and spec.loader:
             load = spec.loader.exec_module
-            spec.loader = _Loader(spec.loader, lambda module: (load(module), self.run_hooks(name)))  # type: ignore[assignment]
+
+            def load_and_change(module: ModuleType) -> None:
+                load(module)
+                self.run_hooks(name)
+
+            spec.loader = _Loader(spec.loader, load_and_change)  # type: ignore[assignment]
         return spec
 
     def run_hooks(self, name: str) -> None:

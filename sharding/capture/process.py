@@ -285,8 +285,8 @@ class _Server:
         with theirs, tempfile.TemporaryFile() as log:
             try:
                 self._process = subprocess.Popen(
-                    [launch.python, "-u", "-c", _START, package, _bytecode_folder(), *imports],
-                    stdin=theirs,
+                    [launch.python, "-u", "-c", _START, package, str(_bytecode_folder()), *imports],
+                    stdin=theirs.fileno(),
                     stdout=log,
                     stderr=log,
                     env=variables,

@@ -201,7 +201,7 @@ def _portable(bytecode: bytes) -> bytes:
     from jax.interpreters import mlir
 
     # Each stand-in is elementwise and transcendental if the operation is. Only the price matters, never the value.
-    older = {
+    older: dict[str, Any] = {
         "stablehlo.fma": lambda a, b, c: stablehlo.add(stablehlo.multiply(a, b), c),
         "stablehlo.exp2": stablehlo.exponential,
         "stablehlo.log2": stablehlo.log,
@@ -220,7 +220,7 @@ def _portable(bytecode: bytes) -> bytes:
         module.operation.walk(rewrite)
         for operation in replaced:
             operation.erase()
-        return module.operation.get_asm(binary=True, enable_debug_info=True)
+        return str(module.operation.get_asm(enable_debug_info=True)).encode()
 
 
 def _run_as_main(request: Request) -> None:

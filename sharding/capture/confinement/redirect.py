@@ -127,7 +127,8 @@ def _private_copy(place: _Place, keep: bool) -> str:
     if keep and _exists(place.content):
         copy, status = _new_place(os.path.basename(place.entry)), _os.stat(place.content)
         with io.FileIO(place.content) as source, io.BufferedWriter(io.FileIO(copy, "w")) as target:
-            target.truncate(status.st_size) if _is_large(place.content) else target.write(source.readall())
+            target.write(b"" if _is_large(place.content) else source.readall())
+            target.truncate(status.st_size)
         return _redirect(place.entry, copy)
     return _redirect(place.entry)
 

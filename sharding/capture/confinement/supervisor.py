@@ -98,7 +98,10 @@ class _Attempt:
         except Exception as error:
             supervisor.send(str(getattr(error, "strerror", None) or repr(error)).encode())
             os._exit(1)
-        socket.send_fds(supervisor, [_READY], listeners) if listeners else supervisor.send(_READY)
+        if listeners:
+            socket.send_fds(supervisor, [_READY], listeners)
+        else:
+            supervisor.send(_READY)
         for descriptor in (*listeners, supervisor.detach()):
             os.close(descriptor)
         script()
@@ -125,7 +128,7 @@ class _Attempt:
         return listeners
 
     def _watch(self, child: int, listeners: list[int]) -> Exit:
-        woken, waker = os.pipe()
+        lifeline, (woken, waker) = self._lifeline.fileno(), os.pipe()
         os.set_blocking(waker, False)
         signal.set_wakeup_fd(waker)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
@@ -136,8 +139,8 @@ class _Attempt:
             if ended == child:
                 code = os.waitstatus_to_exitcode(status)
                 return exit_with(code if code >= 0 else 128 - code)
-            ready = select.select([self._lifeline, woken, *listeners], [], [], 0 if ended else CHECK_EVERY_S)[0]
-            if self._lifeline in ready or (woken in ready and set(os.read(woken, 4096)) != {signal.SIGCHLD}):
+            ready = select.select([lifeline, woken, *listeners], [], [], 0 if ended else CHECK_EVERY_S)[0]
+            if lifeline in ready or (woken in ready and set(os.read(woken, 4096)) != {signal.SIGCHLD}):
                 return exit_with(128 + signal.SIGKILL)
             if listeners and listeners[0] in ready and _has_question(listeners[0]):
                 landlock.Gatekeeper(listeners[0], self._scratch, self._rules.network).answer()

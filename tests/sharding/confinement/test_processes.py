@@ -12,6 +12,8 @@ import pytest
 
 from tests.sharding.confinement.conftest import QUICK, on
 
+RARER = "timeout", "SIGINT", "supervisor"  # ways for a run to end
+
 
 @pytest.fixture
 def tracker():
@@ -117,7 +119,9 @@ def test_a_report_is_dropped_and_a_download_fails(sandbox, tracker, library, tra
 
 
 @on(*QUICK)
-@pytest.mark.parametrize("cause", ["exit", "timeout", "SIGINT", "SIGKILL", "supervisor"])
+@pytest.mark.parametrize(
+    "cause", ["exit", "SIGKILL", *(pytest.param(cause, marks=pytest.mark.slow) for cause in RARER)]
+)
 def test_nothing_is_left_however_the_run_ends(sandbox, cause):
     script = """
         import ctypes, os, subprocess, sys, tempfile, time
@@ -138,9 +142,9 @@ def test_nothing_is_left_however_the_run_ends(sandbox, cause):
             os.kill(next(pid for pid in parents if parents.get(parents[pid]) == run.pid), signal.SIGKILL)
         ending = run.communicate(timeout=60)[0]
     for _ in range(3000 if cause in ("SIGKILL", "supervisor") else 0):  # nobody is left to wait for the clearing up
-        time.sleep(0.01 if processes_in(sandbox) else 0)
         if not processes_in(sandbox):
             break
+        time.sleep(0.01)
     assert not processes_in(sandbox) and sandbox.snapshot() == sandbox.before
     assert str(key) not in Path("/proc/sysvipc/shm").read_text().split()
     expected = {"exit": "finished", "timeout": "timed out", "supervisor": "failed Its process ended abruptly (Killed)."}
