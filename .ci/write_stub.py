@@ -63,7 +63,10 @@ def signature(name: str, call: Call, returned: str) -> str:
 
 def stub() -> str:
     """Returns the whole stub, formatted."""
-    imports, calls = ["from meshlens.roofline.result import Result"], []
+    imports, calls = (
+        ["from meshlens.roofline.result import Result", "from meshlens.roofline.hardware.stack import Stack"],
+        [],
+    )
     for name in meshlens.__all__:
         value = getattr(meshlens, name)
         if not isinstance(value, Call):

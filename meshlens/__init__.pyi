@@ -18,6 +18,7 @@ from meshlens.commands.sweep.ranking import Sweep
 from meshlens.roofline.errors import InputError as InputError
 from meshlens.roofline.hardware.cluster import Cluster as Cluster
 from meshlens.roofline.hardware.cluster import load_cluster as load_cluster
+from meshlens.roofline.hardware.stack import Stack
 from meshlens.roofline.report import Report as Report
 from meshlens.roofline.result import Result
 from meshlens.roofline.workload.layout import Layout as Layout

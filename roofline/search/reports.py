@@ -79,7 +79,7 @@ def _unstack(value: Any, count: int) -> list[Any]:
     if isinstance(value, dict):
         return [dict(zip(value, row, strict=True)) for row in _unstack(tuple(value.values()), count)]
     if is_dataclass(value):
-        return [type(value)(**row) for row in _unstack(vars(value), count)]  # type: ignore[operator]
+        return [type(value)(**row) for row in _unstack(vars(value), count)]  # type: ignore[misc]
     return [value] * count
 
 
