@@ -6,7 +6,7 @@ for the recomputation, and in reverse for the gradient. So the program that is c
 
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
@@ -64,7 +64,7 @@ class Writer:
             for slot, tensor in enumerate(operation.slots if operation.key else ()):
                 # A gradient passes its array's constraints in reverse. A saved operand has passed them as written.
                 is_operand, is_gradient = slot < len(operation.operands), tensor in classes.gradients
-                if specs := written.get(place(operation, tensor, is_operand and is_gradient)):
+                if specs := written.get(place(operation, tensor, is_operand and is_gradient), ()):
                     sites[operation.key, slot] = specs[::-1] if is_gradient else specs
         inputs = tuple(self._stored_spec(argument.tensor) for argument in graph.inputs)
         outputs = tuple(
@@ -161,8 +161,8 @@ class Writer:
                         lateness[class_][[staying, other]] += -load.bytes, load.bytes
         nesting: dict[int, list[int]] = defaultdict(lambda: list(axes))
         nesting.update({class_: np.argsort(late, kind="stable").tolist() for class_, late in lateness.items()})
-        for family in families:  # what is pinned sets the order of its classes
-            for dimension, names in zip(family.dimensions, family.pinned or (), strict=False):
+        for dimensions, pins in families:  # what is pinned sets the order of its classes
+            for dimension, names in zip(dimensions, pins or (), strict=False):
                 if len(order := [self._axes.index(name) for name in names if name in self._axes]) > 1:
                     nesting[dimension.class_] = order + [axis for axis in axes if axis not in order]
         return nesting
@@ -170,7 +170,7 @@ class Writer:
     def _role(self, column: np.ndarray) -> str:
         """Returns the kind of parallelism that one axis does most: dp, fsdp, cp, tp, ep, or replica if it does none."""
         graph, classes = self._graph, self._classes
-        work: Counter[str] = Counter()
+        work: dict[str, float] = defaultdict(float)
         for operation, (family, factors), weight in self._weighted_products:
             role = "replica"
             if (position := column[family]) != WHOLE:

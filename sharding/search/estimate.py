@@ -54,7 +54,7 @@ class Estimator:
                 self.flops_s[member.family] += flops * self._roofline(flops=1, kind=kind, dtype=operation.dtype)[0]
         self._byte_s, self._launches_s = self._roofline(bytes=1).memory_s, traffic.launches * self._roofline().total_s
 
-        def column(field: str, dtype: type) -> np.ndarray:
+        def column(field: str, dtype: type) -> Any:
             rows = [getattr(edge if field in Edge._fields else load, field) for edge, load in traffic.edges.items()]
             if field.endswith("_dims"):
                 return np.array([row + (WHOLE,) * (self.width - len(row)) for row in rows], dtype).reshape(
@@ -151,7 +151,7 @@ class Estimator:
         return shards, rates[0], rates[1]
 
     def _roofline(self, **work: Any) -> Roofline:
-        kernel, gpu = Kernel(name="", **{"bytes": 0} | work), self._target.cluster.gpu
+        kernel, gpu = Kernel(name="", bytes=0).changed(**work), self._target.cluster.gpu
         return ideal_roofline(kernel, gpu) if self._target.ideal else roofline(kernel, gpu, self._target.stack)
 
 

@@ -198,7 +198,7 @@ def _dot(params: dict[str, Any], shapes: Shapes) -> list[Factor]:
     ragged, out = params.get("ragged_dot_dimension_numbers"), len(shapes) - 1
     contracted, batch = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
     groups = ragged.rhs_group_dimensions if ragged else ()
-    kept = [((0, left), (1, right)) for left, right in zip(*batch, strict=True)]
+    kept: list[tuple[Place, ...]] = [((0, left), (1, right)) for left, right in zip(*batch, strict=True)]
     kept += [((0, dim),) for dim in _others(shapes[0], (*contracted[0], *batch[0]))]
     kept += [((1, dim),) for dim in _others(shapes[1], (*contracted[1], *batch[1], *groups))]
     factors = [_tied(*places, (out, dim)) for dim, places in enumerate(kept, len(shapes[out]) - len(kept))]

@@ -121,6 +121,7 @@ class _Arguments:
     """
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], static: Sequence[int]) -> None:
+        self._tree: Any
         leaves, self._tree = jax.tree.flatten_with_path(tuple(args), is_leaf=_is_variable)
         equinox = sys.modules.get("equinox")  # it holds Python numbers fixed, where `jax.jit` traces them
         filters = equinox and any(isinstance(value, equinox.Module) for value in (function, *args))
@@ -136,7 +137,8 @@ class _Arguments:
             self._numbers.append(len(self.types) if value is leaf else tied.setdefault(id(leaf), len(self.types)))
             if self._numbers[-1] == len(self.types):
                 placed = getattr(value, "sharding", None)
-                self.types.append(_type_of(value, placed if isinstance(placed, NamedSharding) else None))
+                on_a_mesh = isinstance(placed, NamedSharding) and not placed.mesh.empty
+                self.types.append(_type_of(value, placed if on_a_mesh else None))
                 self.paths.append(names[top.idx] + jax.tree_util.keystr(tuple(path)))
         self.variables = list(tied.values())
         self.skeleton = self.split(args)[0]

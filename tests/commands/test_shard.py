@@ -17,6 +17,9 @@ from jax.sharding import PartitionSpec as P
 
 import meshlens
 from meshlens import InputError
+from meshlens.commands.programs import ranked
+from meshlens.roofline.ledger import Kernel, Ledger, Unknown
+from meshlens.roofline.target import Target
 from tests.sharding.search import steps
 
 pytestmark = pytest.mark.compiler
@@ -58,12 +61,11 @@ def mlp(rows=65536, width=4096, hidden=16384, mesh=None, up=(), down=(), x=()):
 @pytest.mark.parametrize(
     ("make", "mesh"),
     [
-        (steps.decoder, "a=2,b=4"),
+        (steps.recurrent, "a=4,b=2"),
         slow(steps.decoder, None),
         slow(functools.partial(steps.decoder, jax.nn.dot_product_attention, 1), "a=2,b=2,c=2"),
         slow(steps.ragged_mixture, None),
         slow(steps.convnet, "a=2,b=4"),
-        slow(steps.recurrent, "a=4,b=2"),
     ],
 )
 def test_the_applied_step_gives_one_devices_loss_and_gradients(make, mesh):
@@ -118,11 +120,11 @@ def test_a_step_that_is_best_as_it_is_stays():
 
 @pytest.mark.slow
 def test_a_pin_holds_for_the_weight_and_its_optimizer_state():
-    step, args = steps.decoder()
-    found = meshlens.shard(step, *args, mesh={"data": 2, "model": 4}, pin={"*['up']": P(None, "data", "model")})
-    assert found.specs["params['layers']['up']"] == P(None, "data", "model")
-    found = meshlens.shard(step, *args, mesh="data=2,model=4", pin="params['embed']=None,model+data")
-    assert found.specs["state[0].trace['embed']"] == found.specs["params['embed']"] == P(None, ("model", "data"))
+    step, args = steps.recurrent()
+    pins = {"params['state']": P(None, ("model", "data")), "*['input']": P("data")}
+    found = meshlens.shard(step, *args, mesh={"data": 2, "model": 4}, pin=pins)
+    assert found.specs["state[0].trace['state']"] == found.specs["params['state']"] == P(None, ("model", "data"))
+    assert found.specs["params['input']"] == P("data", None)
     sharded, shardings = found.apply(devices_as(found.mesh))
     assert_close(sharded(*jax.device_put(args, shardings)), step(*args))
 
@@ -251,3 +253,45 @@ def test_the_command_shards_a_script_and_names_its_lines():
     for constraint in best["sharding"]["constraints"]:
         line = lines[int(constraint["where"].rpartition(":")[2]) - 1]
         assert any(word in line for word in ("@", "einsum", "[tokens]")), constraint
+
+
+@pytest.mark.slow
+def test_writing_in_what_is_printed_gives_the_price_that_is_reported():
+    """With fewer sequences than GPUs, the specs alone are not enough."""
+    written = {}
+
+    def at_this_line(array):
+        for spec in written.get((sys._getframe(1).f_lineno, array.shape), ()):
+            array = jax.lax.with_sharding_constraint(array, P(*(axes or None for axes in spec)))
+        return array
+
+    def loss(params, x):
+        def layer(x, weights):
+            hidden = at_this_line(x @ weights["up"])
+            return x + at_this_line(jax.nn.gelu(hidden) @ weights["down"]), None
+
+        return jnp.square(jax.lax.scan(jax.checkpoint(layer), x, params)[0].astype(jnp.float32)).mean()
+
+    def step(params, x):
+        return jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, x))
+
+    array = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
+    args = {"up": array((64, 8192, 32768)), "down": array((64, 32768, 8192))}, array((4, 8192, 8192))
+    found = meshlens.shard(jax.jit(step, donate_argnums=0), *args, gpus=32)
+    assert found.constraints and all(constraint.on_result for constraint in found.constraints)
+    written |= {(int(line.where.rpartition(":")[2]), line.shape): line.specs for line in found.constraints}
+    jax.clear_caches()
+    shardings = found.apply(abstract(**found.mesh))[1]
+    placed = jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), args, shardings)
+    by_hand = meshlens.analyze(jax.jit(step, donate_argnums=0, out_shardings=shardings[0]), *placed)
+    assert by_hand.step_time_s == pytest.approx(found.report.step_time_s, rel=0.01)
+
+
+def test_a_lower_bound_ranks_after_every_known_time_and_a_miss_after_both():
+    def ledger(flops, memory=0, unknown=()):
+        kernel = Kernel(name="matmul", kind="matmul", flops=flops, bytes=0)
+        return Ledger(source="host", mesh={"x": 8}, kernels=(kernel,), memory={"weights": memory}, unknown=unknown)
+
+    ledgers = [ledger(3e15), ledger(4e15), ledger(2e15, unknown=(Unknown("kernel", "opaque"),)), ledger(1e15, 1e12)]
+    reports = list(map(Target.of("h100").report, ledgers))
+    assert list(map(id, ranked(reports[::-1], lambda report: report))) == list(map(id, reports))

@@ -28,6 +28,7 @@ from .result import Attempt
 ROUND = 4  # compiles between two looks at the results
 MAX_ROUNDS = 4
 FINALISTS = 4  # that go on from the host compiler to the cuda compiler
+LONG_STEP = 10_000  # operations, from which the cuda compiler takes minutes and gets half as many
 USUAL_RATIO = 1.2  # of a compiled time to its estimate, at most, where XLA does as the plan says
 REPEAT_COST = 0.04  # a plan counts as this much slower for each one of its style that goes before it in a round
 AS_WRITTEN = "as written"
@@ -75,7 +76,8 @@ class Solver:
         if trials and trials[0].report.fits:  # does it do as well with fewer constraints, or better with more?
             details = [(trials[0].plan, detail) for detail in (NONE, CONFLICTS, OPERANDS)]
             trials = _ranked(trials + self._compiled(details, mesh))
-        attempts = self._confirmed(trials, FINALISTS)
+        is_long = len(self._traffic.classes.operations) > LONG_STEP
+        attempts = self._confirmed(trials, FINALISTS // 2 if is_long else FINALISTS)
         if own and (report := self._priced(self._pricer, [AS_WRITTEN], [own])[0]):
             attempts.append(Attempt(AS_WRITTEN, report))
         if not attempts:

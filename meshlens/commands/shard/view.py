@@ -195,15 +195,17 @@ def _arguments(found: FoundSharding, sharding: Sharding) -> list[Argument]:
 
 
 def _folded(arguments: Sequence[Argument]) -> list[Argument]:
-    """Writes `*` for each number in a path under which all the arguments are alike, as a model's layers are."""
+    """Writes `*` for a number in a path where all the arrays of one shape are split alike, as a model's layers are."""
     for position in range(max((len(_LAYER.findall(argument.path)) for argument in arguments), default=0))[::-1]:
-        groups: dict[str, list[Argument]] = defaultdict(list)
+        groups: dict[tuple[str, tuple[int, ...]], list[Argument]] = defaultdict(list)
         for argument in arguments:
-            path, numbers = argument.path, list(_LAYER.finditer(argument.path))[position : position + 1]
-            groups[f"{path[: numbers[0].start()]}*{path[numbers[0].end() :]}" if numbers else path].append(argument)
+            path = argument.path
+            for number in list(_LAYER.finditer(path))[position : position + 1]:
+                path = f"{path[: number.start()]}*{path[number.end() :]}"
+            groups[path, argument.shape].append(argument)
         arguments = []
-        for path, group in groups.items():
-            alike = len(group) > 1 and len({argument[1:] for argument in group}) == 1
+        for (path, _), group in groups.items():
+            alike = len(group) > 1 and len({argument.spec for argument in group}) == 1
             arguments += [group[0]._replace(path=path)] if alike else group
     return list(arguments)
 
