@@ -64,10 +64,8 @@ class Study:
     def reports(self) -> list[Report]:
         """Each run's report under the priors. So no measurement has a say in the settings that a source leaves open."""
         under = Under(at_priors(self.base))
-        return [
-            replace(run.setup, **dict(zip(("cluster", "stack"), under(run.setup), strict=True))).report()
-            for run in self.runs
-        ]
+        rebuilt = ((run.setup, *under(run.setup)) for run in self.runs)
+        return [replace(setup, cluster=cluster, stack=stack).report() for setup, cluster, stack in rebuilt]
 
     @cached_property
     def timed(self) -> list[int]:

@@ -161,7 +161,7 @@ def reports_of(setups: Sequence[StatedRun]) -> list[Report]:
     alike = defaultdict(list)
     for setup in setups:
         alike[setup.job, id(setup.cluster), setup.stack, setup.gpus].append(setup)
-    found = {}
+    found: dict[int, Report] = {}
     for first, *others in alike.values():
         layouts = [setup.layout for setup in (first, *others)]
         if len(layouts) < FEWEST_IN_A_GRID:
