@@ -14,7 +14,7 @@ from .step import Price
 Verdict = Literal["yes", "tight", "no"]
 
 TOO_CLOSE: float = FITTED["ranking"]["too_close"]  # two layouts of one job within this share of each other are a tie
-LEAST_MEMORY_ERROR = 0.1  # nine in ten compiled steps lie within this share of the formulas' memory
+LEAST_MEMORY_ERROR = 0.1  # most compiled steps lie within this share of the formulas' memory
 _NARROWED = "`meshlens calibrate --runs` narrows it, from a few measured steps of your own."
 
 

@@ -94,7 +94,7 @@ def test_a_refit_to_all_runs_gives_the_shipped_constants_and_meets_the_claims(sh
 
 def test_the_manual_lists_every_fitted_constant_with_its_value():
     manual = (Path(__file__).parents[2] / "docs" / "internals" / "constants.md").read_text(encoding="utf-8")
-    listed = dict(re.findall(r"(?m)^\| `([\w.-]+)` \| ([\d.e-]+) \|[^|]*\|$", manual))
+    listed = dict(re.findall(r"(?m)^\| `([\w.-]+)` \| ([\d.e-]+) \|[^|]*\|$", manual.partition("## Measured")[0]))
     shipped = {constant.path: reduce(getitem, constant.key, FITTED) for constant in ALL}
     assert {key: float(value) for key, value in listed.items()} == pytest.approx(shipped, rel=0.01)
 

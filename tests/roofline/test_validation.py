@@ -202,3 +202,14 @@ def test_a_column_that_states_what_the_software_does_is_priced(tmp_path, cells):
     row = {"stack": "torchtitan", "zero": 3, "remat": "full", "microbatch_seqs": 8}
     usual, stated = changed(tmp_path, row, row | cells)["runs"]
     assert stated["predicted_step_time_s"] < usual["predicted_step_time_s"] and not stated["notes"]
+
+
+def test_a_sweep_that_is_priced_as_a_grid_gets_each_rows_own_prediction(tmp_path):
+    job = {"stack": "megatron", "fsdp": 1, "zero": 1, "virtual_stages": 1, "sequence_parallel": 1, "cp": 1}
+    rows = [
+        job | {"tp": tp, "pp": pp, "remat": remat, "microbatch_seqs": size}
+        for tp, pp, remat, size in [(1, 1, "none", 1), (2, 1, "full", 4), (2, 2, "none", 2), (4, 2, "selective", 1)]
+    ]
+    together, alone = changed(tmp_path, *rows)["runs"], [changed(tmp_path, row)["runs"][0] for row in rows]
+    for key in ("predicted_step_time_s", "predicted_memory_bytes"):
+        assert [run[key] for run in together] == pytest.approx([run[key] for run in alone])
