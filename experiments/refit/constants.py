@@ -97,7 +97,7 @@ OF_RUNS = [
     _own("generic", "elementwise", 0.3, "Plain PyTorch fuses little"),
     _own("generic", "dispatch_s", 0.3, "It spends longer in Python"),
     Constant("stacks.generic.tp_straggling", Prior(0.02, 0.5), "Wait for the slowest GPU, a doubling of `tp`", 0),
-    Constant("stacks.generic.stall_s", Prior(10e-6, 0.7), "What an untuned ring loses at each node", 0),
+    Constant("stacks.generic.stall_s", Prior(4e-6, 0.7), "An untuned ring's loss at each GPU", 0),
     Constant("architectures.tpu.matmul_efficiency", _share(0.85, 1), "Large bf16 matmul over peak"),
     Constant("architectures.tpu.fp8_efficiency", _share(0.8, 1), "Large fp8 or int8 matmul over peak"),
     Constant("architectures.tpu.attention_efficiency", _share(0.6, 1), "Splash attention over peak, after padding"),

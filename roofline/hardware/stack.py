@@ -62,7 +62,7 @@ class Stack:
     fp8_launches: float = 0.0  # host time to keep an fp8 matmul's scales, in launches
     expert_launches: float = 0.0  # host time for each expert of a grouped matmul, in launches
     grouped_passes: float = 0.0  # HBM passes over a grouped matmul's rows, to sort, pad and mask them
-    stall_s: float = 0.0  # that a ring loses at each node in a running job, beyond a benchmark's hop
+    stall_s: float = 0.0  # that a collective between nodes loses at each hop, beyond a benchmark's time
     tp_straggling: float = 0.0  # share of the layers' time lost to the slowest GPU, for each doubling of `tp`
     straggling: float = 0.0  # share of an eager step lost to the slowest host, for each doubling of the GPUs
 

@@ -54,7 +54,7 @@ class Network:
         mesh: The size of each axis, outermost first. With arrays for sizes, every figure is an array.
         ideal: Whether to assume peak rates, the best algorithms and no latency, as the scaling book does.
         speed: The bandwidth in a running job, over that in a benchmark.
-        stall_s: The seconds that a ring loses at each domain in a running job.
+        stall_s: The seconds that a collective between domains loses at each hop, in a running job.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Network:
         start_s = self.cluster.collective_launch_s + (domains > 1) * self.cluster.scale_out_launch_s
         if np.any(self.stall_s):
             ring = collective.kind in ("all-gather", "reduce-scatter")
-            start_s = start_s + self.stall_s * (domains - 1 if ring else 2 * np.log2(domains))
+            start_s = start_s + self.stall_s * (size if ring else 2 * np.log2(size)) * (domains > 1)
         return (start_s + self.placement.hops_s(collective.kind, collective.groups)) * (size > 1)
 
 

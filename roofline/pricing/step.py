@@ -160,7 +160,7 @@ class Price(EntryTimes):
         kernels = (kernel for kernel in self.ledger.kernels if kernel.part == "layers")
         return total(kernel.count * launches(kernel, self.stack) for kernel in kernels) * self.stack.dispatch_s
 
-    @property
+    @cached_property
     def host_bound(self) -> Amount:
         """Whether an eager stack's CPU takes longer to launch the layers' kernels than the GPU takes to run them."""
         return self._launched_by_host and self._host_s > self._kernels_s(part="layers")
