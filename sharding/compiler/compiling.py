@@ -30,8 +30,8 @@ from .tasks import Task
 from .workers import FOR_PROGRAMS, POOL
 
 COMPILERS = ("auto", "host", "cuda")
-# The host compiler is within these shares of the cuda compiler on four in five users' programs.
-HOST_TIME_ERROR, HOST_MEMORY_ERROR = 0.08, 0.2
+# The host compiler is within these shares of the cuda compiler on four in five random programs.
+HOST_TIME_ERROR, HOST_MEMORY_ERROR = 0.12, 0.16
 
 _MAX_HOLDINGS = 12
 _PATH_ROOT = re.compile(r"[^.\[]+(?:\.[a-z_]\w*|\['\w+'\])?")  # such as `state.params`

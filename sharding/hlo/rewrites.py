@@ -13,6 +13,7 @@ from .graph import COLLECTIVES, EFFECTS, Body, Op, Value, added_op, drop_dead_co
 from .syntax import Shape
 
 _LINEAR = frozenset({"convert", "reshape", "bitcast", "transpose", "multiply", "divide"})
+_CARRYING_FP8 = frozenset({"reshape", "bitcast", "transpose", "slice", "dynamic-slice", "all-gather", "all-to-all"})
 _MAX_CHAIN = 6  # ops from an all-reduce to the slice that makes it a reduce-scatter
 _MAX_OFFSET_OPS = 64  # that work out where a slice starts
 MIB = 2**20
@@ -302,6 +303,8 @@ def simplify(entry: Body, topology: Topology, tpu: bool = False) -> None:
         _narrow_operands(block)
         _expand_random_bits(block)
         _reduce_strength(block)
+        if not tpu:
+            _multiply_in_fp8(block)
         _share_repeated_work(block, topology)
     drop_dead_code(entry)
     for block in blocks:
@@ -310,6 +313,38 @@ def simplify(entry: Body, topology: Topology, tpu: bool = False) -> None:
     drop_dead_code(entry)
     for block in reversed(blocks):
         _move_all_reduces_out_of_loops(block, topology)
+
+
+def _multiply_in_fp8(block: Body) -> None:
+    """A dot of two dequantized fp8 arrays, as Flax writes it, becomes an fp8 matmul. What lies between moves fp8."""
+    ops = []
+    for op in block.ops:
+        paths = [_from_fp8(value) for value in op.inputs] if op.opcode == "dot" else []
+        for place, path in enumerate(filter(None, paths) if all(paths) else ()):
+            value = path.pop().inputs[0]
+            for move in reversed(path):
+                shape = Shape(value.shape.dtype, move.outputs[0].shape.dims)
+                ops.append(replace(move, inputs=[value, *move.inputs[1:]]))
+                value = Value(shape, ops[-1])
+                ops[-1].outputs = [value]
+            op.inputs = [*op.inputs[:place], value, *op.inputs[place + 1 :]]
+        ops.append(op)
+    block.ops = ops
+
+
+def _from_fp8(value: Value) -> list[Op] | None:
+    """The ops that move `value`, back to its cast from fp8, which comes last. Scalings are left out."""
+    path = []
+    while (op := value.producer) and len(op.outputs) == 1 and "fused_" not in op.scope:
+        if op.opcode == "convert" and op.inputs[0].shape.dtype.startswith("f8"):
+            return [*path, op]
+        arrays = [operand for operand in op.inputs if operand.shape.dims and not _is_scalar_broadcast(operand)]
+        if len(arrays) != 1 or op.opcode not in _LINEAR | _CARRYING_FP8:
+            break
+        if op.opcode in _CARRYING_FP8:
+            path.append(op)
+        value = arrays[0]
+    return None
 
 
 def _reduce_strength(block: Body) -> None:

@@ -130,6 +130,18 @@ def test_int8_weights_are_widened_inside_the_matmul(cluster, compiler):
         assert moved(xla_gpu_enable_triton_gemm=False) == pytest.approx(5 * 4096 * 4096, rel=0.02)
 
 
+@pytest.mark.parametrize("compiler", BOTH)
+def test_dequantized_fp8_operands_are_gathered_and_multiplied_as_fp8(compiler):
+    def product(x, w, scale):
+        return lax.with_sharding_constraint((x.astype(scale.dtype) * scale) @ (w.astype(scale.dtype) * scale), P("x"))
+
+    rows = on(mesh_of(x=8), "x")
+    x, w = (array(*shape, dtype=jnp.float8_e4m3fn, sharding=rows) for shape in ((65536, 1024), (1024, 2048)))
+    ledger = meshlens.analyze(product, x, w, bf16(), compiler=compiler).ledger
+    assert [kernel.dtype for kernel in ledger.kernels if kernel.kind == "matmul"] == ["f8e4m3fn"]
+    assert [entry.bytes for entry in ledger.collectives] == [1024 * 2048]
+
+
 def test_a_tpu_stores_no_one_hot_matrix():
     def embed(tokens, table):
         return jax.nn.one_hot(tokens, len(table), dtype=table.dtype) @ table
