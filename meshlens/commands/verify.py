@@ -125,14 +125,15 @@ def maxtext_report(
     by_device = replace(target, cluster=target.cluster.by_device())
     with Launcher(process) as launcher:
         runner = Runner(launcher, by_device, compiler, cache, None, timeout_s)
-        price = runner.run(request, {"layout": candidate.label}).report.price  # as a variant, only its step is compiled
+        ledger = runner.run(
+            request, {"layout": candidate.label}
+        ).report.ledger  # as a variant, it compiles only its step
     if problem.job.lora:  # that program takes one microbatch in a call, and keeps their sum between calls
-        price = replace(price, ledger=_repeated(price.ledger, candidate.layout.microbatches(problem.job.batch)))
-    if chip.devices > 1:  # a layout's memory is that of a whole chip
-        memory = {part: size * chip.devices for part, size in price.ledger.memory.items()}
-        whole = price.cluster.changed("gpu", memory_gb=chip.memory_bytes / GB)
-        price = replace(price, ledger=replace(price.ledger, memory=memory), cluster=whole)
-    return Report(price, problem.job, candidate.layout, memory_margin=target.memory_margin)
+        ledger = _repeated(ledger, candidate.layout.microbatches(problem.job.batch))
+    # A layout's memory is that of a whole chip.
+    ledger = replace(ledger, memory={part: size * chip.devices for part, size in ledger.memory.items()})
+    whole = by_device.cluster.changed("gpu", memory_gb=chip.memory_bytes / GB) if chip.devices > 1 else target.cluster
+    return replace(target, cluster=whole).report(ledger, problem.job, candidate.layout, findings=False)
 
 
 def _repeated(ledger: Ledger, times: int) -> Ledger:

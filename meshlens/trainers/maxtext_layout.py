@@ -423,6 +423,11 @@ def caveats(run: Run) -> Iterator[Rule]:
         lambda: "its dense dispatch has XLA gather all the experts on each device, so it is slower than shown",
     )
     yield Rule(
+        (layout.pp == 1) | (layout.ep == 1),
+        "pp",
+        lambda: "with ep, its experts multiply their whole worst-case buffers, so it is slower than shown",
+    )
+    yield Rule(
         layout.zero != 2,
         "zero",
         lambda: "it gathers the weights in fp32 and sums their gradients at every tick, so it is slower than shown",

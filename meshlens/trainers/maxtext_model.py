@@ -12,9 +12,8 @@ from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.models.shape import Model
 from meshlens.roofline.workload.parameters import LORA_TARGETS
 
-from .models import changed, known_models, recognized, shipped_models, unset_dimensions
 from .settings import Settings, inverse, text_of
-from .trainer import Run
+from .trainer import Run, changed, known_models, recognized, shipped_models, unset_dimensions
 
 # For each part of a model: our dimension, MaxText's key, and the key's value in base.yml.
 _EVERY_MODEL = {

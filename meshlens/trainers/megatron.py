@@ -162,6 +162,9 @@ def limits(run: Run) -> Iterator[Rule]:
     if model.experts:
         yield Rule((tp == 1) | layout.sp, "sp", lambda: "a mixture needs sequence parallelism with tp")
         yield Rule((layout.etp == 1) | (not model.mlp_bias), "etp", lambda: "experts with biases cannot be split")
+    yield Rule(
+        np.not_equal(layout.remat, "full") | (not job.cuda_graphs), "remat", lambda: "it does not go with CUDA graphs"
+    )
     yield Rule((cp == 1) | (job.attention == "flash"), "cp", lambda: "it needs fused attention")
     yield Rule(
         (cp == 1) | np.not_equal(layout.cp_kind, "all_to_all") | (model.kv_heads % (tp * cp) == 0),

@@ -16,8 +16,8 @@ from meshlens.roofline.workload.models.load import build_model
 from meshlens.roofline.workload.models.shape import Model
 from meshlens.roofline.workload.schedules import ceil_div
 
-from .models import differences, known_models, recognized, unset_dimensions
 from .settings import Settings, text_of
+from .trainer import differences, known_models, recognized, unset_dimensions
 
 MAX_CHARACTERS = 4 * MAX_LAYERS
 _REPEATS = (re.compile(r"\(([^()]+)\)\*(\d{1,4})"), re.compile(r"(.)\*(\d{1,4})"))

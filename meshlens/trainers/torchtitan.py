@@ -13,7 +13,6 @@ from meshlens.roofline.workload.models.shape import Model
 from meshlens.roofline.workload.rules import Rule
 from meshlens.roofline.workload.schedules import ceil_div
 
-from .models import differences, shipped_models
 from .settings import trainer_data
 from .torchtitan_config import (
     BY_OPERATION,
@@ -25,7 +24,7 @@ from .torchtitan_config import (
     from_file,
     read,
 )
-from .trainer import Launch, Run, Trainer, needs_gpus
+from .trainer import Launch, Run, Trainer, differences, needs_gpus, shipped_models
 
 RECIPE = "my_recipe"  # the module that a launch asks the user to save
 WIDTH = 100  # of the recipe

@@ -16,9 +16,8 @@ from meshlens.roofline.workload.parameters import LORA_TARGETS
 from meshlens.roofline.workload.schedules import ceil_div
 
 from .command_line import Command, read_flags
-from .models import known_models, recognized, shipped_models
 from .settings import REST, Settings, inverse, is_unknown, read_config_text, read_toml, shown, text_of, unread
-from .trainer import Given, Reading, offload_of
+from .trainer import Given, Reading, known_models, offload_of, recognized, shipped_models
 
 DEGREES = {
     "dp": "data_parallel_replicate_degree",
@@ -199,7 +198,8 @@ def _printed_layers(settings: Settings) -> list[dict[str, str]]:
 def _printed_model(settings: Settings) -> Model:
     layers = _printed_layers(settings)
     mlps = ["experts" if "feed_forward.num_experts" in layer else "dense" for layer in layers]
-    dense, mixture = _CLASSES.get(settings.text("model.__class__").removesuffix(".Config"), ("", ""))
+    family = settings.text("model.__class__").removeprefix("Frozen").removesuffix(".Config")  # as LoRA renames it
+    dense, mixture = _CLASSES.get(family, ("", ""))
     if not layers or not (name := mixture if "experts" in mlps else dense):
         raise InputError(
             f"Its {settings.text('model.__class__')[:60] or 'model'} is of a family that meshlens cannot read from "
@@ -207,7 +207,7 @@ def _printed_model(settings: Settings) -> Model:
         )
     kinds, found = [], Settings({}, lambda key: f"model.layers.*.{key}")
     for layer in layers:
-        linear = layer.get("attention.__class__") == "GDN.Config"
+        linear = layer.get("attention.__class__", "").endswith("GDN.Config")
         kinds.append("linear" if linear else "window" if _DIMENSIONS["window"][0] in layer else "full")
         for key, value in layer.items():
             key = key.replace("attention", "gdn", 1) if linear else key

@@ -31,6 +31,13 @@ def as_launched(ledger: Ledger, local: PerGpu) -> Ledger:
 
 
 def _more_kernels(local: PerGpu) -> Iterator[Kernel]:
+    layout = local.layout
+    # At each tick, a circular pipeline pads one chunk's gradients to the size of all, and adds those to their sum.
+    stage_bytes = 4 * local.job.trained_params / (layout.pp * layout.fsdp * layout.cp * layout.tp)
+    circular = layout.spmd_pipeline & (layout.virtual > 1)
+    yield Kernel(
+        name="chunks' gradients", phase="backward", count=ticks(local.pipeline) * circular, bytes=4 * stage_bytes
+    )
     for block in local.blocks:
         if block.routed:  # each is read in fp32 and written in bf16
             casts = 3 * _wide_experts(local)

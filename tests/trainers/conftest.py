@@ -9,8 +9,7 @@ from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import CHOICES, KEYS, Layout
 from meshlens.roofline.workload.rules import broken_rules
 from meshlens.trainers.config import read_config
-from meshlens.trainers.models import known_models
-from meshlens.trainers.trainer import Given, Run, effective
+from meshlens.trainers.trainer import Given, Run, effective, known_models
 
 CLUSTERS = {name: load_cluster(name) for name in ("h100", "gb200", "mi300x", "tpu-v5p", "tpu-v6e", "tpu-v7x")}
 MODELS = ["llama3-1b", "qwen3-8b", "gemma3-27b", "gpt2", "qwen3.5-35b-a3b", "deepseek-v3.2", "llama4-scout"]

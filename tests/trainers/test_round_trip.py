@@ -10,8 +10,7 @@ from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import load_model
 from meshlens.trainers.config import launch, load_trainer, read_config
-from meshlens.trainers.models import known_models
-from meshlens.trainers.trainer import Given, Run
+from meshlens.trainers.trainer import Given, Run, known_models
 from meshlens.trainers.view import command, launch_blocks
 
 
