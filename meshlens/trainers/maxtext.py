@@ -28,6 +28,7 @@ from .maxtext_layout import (
     unwritable,
     write_mesh,
     write_remat,
+    write_tiles,
 )
 from .maxtext_model import SHAPE_KEYS, named_model, read_job, read_model, write_job, write_model
 from .settings import REST, Settings, inverse, is_unknown, read_yaml, shown, text_of, trainer_data, unread
@@ -168,7 +169,7 @@ def write(run: Run) -> Launch:
     keys = write_model(job.model)[0] | write_job(run) | write_mesh(run) | _write_batch(run)
     if trainer_data("models")["maxtext_keys"].get(keys["model_name"]):
         keys["override_model_config"] = True
-    keys |= write_remat(layout, mixture=bool(job.model.experts)) | _write_settings(run)
+    keys |= write_remat(layout, mixture=bool(job.model.experts)) | _write_settings(run) | write_tiles(run)
     args = tuple(f"{key}={text_of(value)}" for key, value in keys.items())
     return Launch(trainer="maxtext", program=FINE_TUNING if job.lora else PRETRAINING, args=args)
 

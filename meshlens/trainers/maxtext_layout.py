@@ -261,6 +261,7 @@ def _saved(settings: Settings, *tensors: str) -> dict[str, str]:
 
 JOB_VALUES = {"optimizer": tuple(OPTIMIZERS)}
 SPLASH_BLOCK = 128  # tokens of which the TPU attention kernel takes multiples
+LANES, USUAL_TILE = 128, 1024  # of a TPU's vector, and of the experts' matmuls in base.yml
 DROPLESS_MODELS = ("gpt-oss", "llama4")
 MUON_MODELS = ("llama2", "llama3", "deepseek", "kimi", "qwen3-", "gpt-oss", "gemma3")
 VALUES = {"schedule": ("gpipe",), "sp": (True,), "offload": USUAL_OFFLOADS, "order": (AXES,)}
@@ -301,12 +302,33 @@ def unwritable(job: Job, cluster: Cluster) -> tuple[str, ...]:
         "sparse attention that skips keys": job.model.index_heads,
         "block-scaled matmuls on other chips than Blackwell": job.operands.block and architecture != "blackwell",
         "quantized experts on GPUs, but for --dispatch=einsum": dropless and job.quantized and not on_tpus,
+        f"quantized experts on TPUs whose widths {LANES} does not divide": _tiles_exactly(job, cluster)
+        and math.gcd(job.model.d_model, job.model.d_ff_expert) % LANES,
         "adapters on experts": job.lora and job.model.experts and {"gate", "up", "down"} & set(job.lora_targets),
         "adapters on this kind of attention": job.lora
         and (job.model.latent or job.model.linear_heads or job.model.positions),
         "fused attention in fp32 on GPUs": job.precision == "fp32" and job.attention == "flash" and not on_tpus,
     }
     return (*write_model(job.model)[1], *(part for part, lacking in lacks.items() if lacking))
+
+
+def _tiles_exactly(job: Job, cluster: Cluster) -> bool:
+    """Whether Megablox's tiles must divide the experts' dimensions, as they must once those are quantized."""
+    grouped = job.model.experts and job.dispatch == "gather" and not runs_every_expert(job)
+    return bool(grouped and job.quantized and cluster.topology.kind == "torus")
+
+
+def write_tiles(run: Run) -> dict[str, object]:
+    """Returns the tiles of the experts' matmuls, where base.yml's do not serve."""
+    model = run.job.model
+    if not _tiles_exactly(run.job, run.cluster):
+        return {}
+    keys: dict[str, object] = {}
+    for name, size in (("embed", model.d_model), ("mlp", model.d_ff_expert // int(_tp_devices(run)))):
+        tile = next((tile for tile in range(USUAL_TILE, 0, -LANES) if size % tile == 0), size)
+        if tile != USUAL_TILE:
+            keys |= {f"{w}_tile_{use}_{name}_dim": tile for w in ("wi", "wo") for use in ("fwd", "dlhs", "drhs")}
+    return keys
 
 
 def limits(run: Run) -> Iterator[Rule]:
@@ -348,7 +370,7 @@ def limits(run: Run) -> Iterator[Rule]:
 
 def _weight_limits(run: Run) -> Iterator[Rule]:
     """JAX pads no argument, so each axis must divide the dimensions that base.yml's `logical_axis_rules` give it."""
-    job, _, layout = run
+    job, cluster, layout = run
     model = job.model
     shards = layout.fsdp * layout.cp * np.where(layout.fsdp > 1, sharing_devices(run), 1)
     width = math.gcd(model.d_model, model.q_lora_rank, model.kv_lora_rank)
@@ -356,6 +378,9 @@ def _weight_limits(run: Run) -> Iterator[Rule]:
     split = math.gcd(
         model.vocab, model.d_ff, model.d_ff_expert, model.d_ff_shared, model.full_kv_heads, model.linear_key_heads
     )
+    if _tiles_exactly(job, cluster):
+        whole_lanes = model.d_ff_expert % (LANES * _tp_devices(run)) == 0
+        yield Rule(whole_lanes, "tp", lambda: f"quantized experts need a multiple of {LANES} columns on each device")
     yield Rule(
         split % _tp_devices(run) == 0, "tp", lambda: "it must divide the vocabulary, the MLPs' widths and the heads"
     )

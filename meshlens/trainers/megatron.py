@@ -165,6 +165,9 @@ def limits(run: Run) -> Iterator[Rule]:
     yield Rule(
         np.not_equal(layout.remat, "full") | (not job.cuda_graphs), "remat", lambda: "it does not go with CUDA graphs"
     )
+    yield Rule(
+        ~layout.offloads("activations") | (not job.cuda_graphs), "offload", lambda: "it does not go with CUDA graphs"
+    )
     yield Rule((cp == 1) | (job.attention == "flash"), "cp", lambda: "it needs fused attention")
     yield Rule(
         (cp == 1) | np.not_equal(layout.cp_kind, "all_to_all") | (model.kv_heads % (tp * cp) == 0),

@@ -128,8 +128,10 @@ def limits(run: Run) -> Iterator[Rule]:
         "microbatch",
         lambda: f"a step needs at least pp={pp} microbatches",
     )
-    plain_linears = not job.lora and job.precision not in ("fp8", "fp4")
-    yield Rule((tp == 1) | (not layout.tp_overlap or plain_linears), "tp_overlap", lambda: "it needs plain matmuls")
+    plain_linears = not (job.lora or job.quantized or job.model.experts or job.model.linear_heads)
+    yield Rule(
+        (tp == 1) | (not layout.tp_overlap or plain_linears), "tp_overlap", lambda: "it needs plain, dense layers"
+    )
     yield Rule(~layout.offloads("master") | (tp * cp == 1), "offload", lambda: "it goes with neither tp nor cp")
     unwrapped = np.equal(layout.remat, "none")
     yield Rule(~(unwrapped & layout.offloads("activations")), "offload", lambda: "only a remat policy can offload")

@@ -267,3 +267,8 @@ def test_verify_needs_maxtext():
         meshlens.sweep(verify=True)
     with pytest.raises(InputError, match="is for `verify`"):
         meshlens.sweep(trainer="maxtext", python="python3")
+
+
+def test_quantized_experts_on_tpus_get_tiles_that_divide_them():
+    found = keys("fsdp=64,microbatch=2,remat=full", "qwen3-30b-a3b", cluster="tpu-v5p", precision="int8")
+    assert {key.rpartition("_fwd_")[2]: size for key, size in found.items() if "_tile_fwd" in key} == {"mlp_dim": "768"}
