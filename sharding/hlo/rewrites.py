@@ -85,7 +85,11 @@ def _summed_over_devices(term: Value, users: dict[Value, list[Op]], body: Body) 
 
 
 def _is_scalar_broadcast(value: Value) -> bool:
-    return bool(value.producer and value.producer.opcode == "broadcast" and value.producer.inputs[0].shape.size == 1)
+    if not value.producer or value.producer.opcode != "broadcast":
+        return False
+    while value.shape.size > 1 and value.producer and value.producer.opcode in ("broadcast", "reshape"):
+        value = value.producer.inputs[0]
+    return value.shape.size == 1
 
 
 def _reduce_after(loop: Op, slot: int, reduction: Op) -> list[Op]:

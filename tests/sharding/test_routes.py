@@ -133,11 +133,12 @@ def test_int8_weights_are_widened_inside_the_matmul(cluster, compiler):
 @pytest.mark.parametrize("compiler", BOTH)
 def test_dequantized_fp8_operands_are_gathered_and_multiplied_as_fp8(compiler):
     def product(x, w, scale):
-        return lax.with_sharding_constraint((x.astype(scale.dtype) * scale) @ (w.astype(scale.dtype) * scale), P("x"))
+        x, w = (narrow.astype(scale.dtype) * jnp.broadcast_to(scale, narrow.shape) for narrow in (x, w))  # as Flax does
+        return lax.with_sharding_constraint(x @ w, P("x"))
 
     rows = on(mesh_of(x=8), "x")
     x, w = (array(*shape, dtype=jnp.float8_e4m3fn, sharding=rows) for shape in ((65536, 1024), (1024, 2048)))
-    ledger = meshlens.analyze(product, x, w, bf16(), compiler=compiler).ledger
+    ledger = meshlens.analyze(product, x, w, bf16(1), compiler=compiler).ledger
     assert [kernel.dtype for kernel in ledger.kernels if kernel.kind == "matmul"] == ["f8e4m3fn"]
     assert [entry.bytes for entry in ledger.collectives] == [1024 * 2048]
 
