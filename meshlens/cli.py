@@ -131,9 +131,9 @@ def _run_command(name: str, argv: list[str]) -> int:
 
 def _print(result: Result, form: str) -> None:
     from meshlens.render import files, results, terminal
-    from meshlens.render.progress import tolerant
+    from meshlens.render.progress import escaping_unencodable
 
-    stdout = tolerant(sys.stdout)
+    stdout = escaping_unencodable(sys.stdout)
     if form == "json":
         print(files.json_text(result.to_dict()))
     elif form == "csv":

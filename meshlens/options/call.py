@@ -34,7 +34,7 @@ class PictureOptions(Options):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class TraceOptions(PictureOptions):
-    """The same and a timeline, for a result whose `report` is one step."""
+    """Adds `--trace` to `--html` and `--plot`, for a result whose `report` is one step."""
 
     trace: Path | None = output("Write the predicted step as a timeline for ui.perfetto.dev", section=OUTPUT)
 

@@ -32,6 +32,8 @@ def parse_text(text: str, name: str) -> str:
 def parse_share(text: str, name: str) -> float:
     """Reads `0.05` or `5%`."""
     percent = text.strip().endswith("%")
+    if not any(map(str.isdigit, text)):
+        raise InputError(f"{name} is a share, as in 0.1 or 10%, not {text[:40]!r}.")
     share = parse_number(text.strip().removesuffix("%"), name, zero=True) / (100 if percent else 1)
     if share >= 1 and not percent:
         raise InputError(f"{name} is a share. For {share:g} percent, write {share / 100:g} or {share:g}%.")
@@ -92,7 +94,7 @@ def output_path(suffixes: Sequence[str] = ()) -> Reader:
 # A command's options are a frozen dataclass whose fields are declared with the functions below.
 #
 # @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-# class Example(JobOptions, Question):
+# class Example(JobOptions):
 #     gpus: int = count("How many GPUs", default="64", section=RUNS_ON)
 #
 # Example.of(model="llama3-70b", gpus="1ki").gpus == 1024

@@ -11,6 +11,7 @@ from meshlens.roofline.target import Target
 from .declaration import Options, count, one_of, option, parse_names, parse_share, switch
 
 RUNS_ON = "What it runs on"
+MOST_MARGIN = 0.85  # the runtime itself reserves up to an eighth of a small GPU
 CLUSTERS = f"A TOML file or a preset: {', '.join(PRESETS)}"
 
 
@@ -26,8 +27,8 @@ def gpus_option(about: str, **more: Any) -> Any:
 
 def parse_margin(text: str, name: str) -> float:
     """Reads a share of memory to keep free, as in 0.1 or 10%."""
-    if (margin := parse_share(text, name)) >= 1:
-        raise InputError(f"{name}={text} leaves no memory. Choose less than 100%.")
+    if (margin := parse_share(text, name)) > MOST_MARGIN:
+        raise InputError(f"{name}={text} leaves no memory to use. Choose at most {MOST_MARGIN:.0%}.")
     return margin
 
 

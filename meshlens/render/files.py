@@ -21,19 +21,19 @@ from .words import printable
 # Writes results as JSON and as CSV.
 
 
-def strict(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     """Returns the value in JSON's own types. A dataclass becomes an object, and a number that is not finite null."""
     if value is None or type(value) in (str, int, bool):
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
+        return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
+        return [jsonable(item) for item in value]
     if dataclasses.is_dataclass(value):
-        return {field.name: strict(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    return strict(value.tolist()) if hasattr(value, "tolist") else value
+        return {field.name: jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return jsonable(value.tolist()) if hasattr(value, "tolist") else value
 
 
 def json_text(value: Any, indent: str = "") -> str:
@@ -57,7 +57,7 @@ def csv_text(rows: Sequence[Json], first: Sequence[str] = ()) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in strict(rows))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in jsonable(rows))
     return text.getvalue()
 
 

@@ -9,7 +9,7 @@ from typing import IO
 from .words import printable
 
 
-def tolerant(stream: IO[str]) -> IO[str]:
+def escaping_unencodable(stream: IO[str]) -> IO[str]:
     """Makes a terminal that has no × or µ show a question mark, and not a traceback."""
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="replace")
@@ -18,7 +18,7 @@ def tolerant(stream: IO[str]) -> IO[str]:
 
 def tell(message: object) -> None:
     """Prints one line for the person."""
-    print(printable(message), file=tolerant(sys.stderr), flush=True)
+    print(printable(message), file=escaping_unencodable(sys.stderr), flush=True)
 
 
 @contextlib.contextmanager
@@ -29,7 +29,7 @@ def progress(doing: str, total: int | None = None) -> Iterator[Callable[..., Non
     """
     from .terminal import console_for
 
-    console = console_for(tolerant(sys.stderr))
+    console = console_for(escaping_unencodable(sys.stderr))
     if not console.is_terminal:
         done = itertools.count(1)
         tell(f"{doing}...")

@@ -44,7 +44,7 @@ def notes(report: Report) -> Iterator[str]:
     if report.source == "formula" and pipeline.stages > 1 and pipeline.schedule != "gpipe":
         yield (
             f"{pipeline.schedule} is not an SPMD program: its bubble and its activations in flight are priced "
-            "from the cost of one stage."
+            "from the cost of one stage. The bubble includes waiting for the slowest stage, such as that with the head."
         )
     if report.layout and zero_note(report.layout):
         yield zero_note(report.layout)
@@ -257,6 +257,7 @@ def kernels_table(report: Report, limit: int) -> Table:
 
 MOST_COLLECTIVES, MOST_KERNELS = 300, 40  # rows on a report's own page
 KERNELS_IN_A_DETAIL = 12
+LARGE_BUBBLE = 0.25  # of a step
 NEGLIGIBLE = 1e-12
 COUNTED_BY = {
     "formula": "from formulas, not compiled",
@@ -334,13 +335,15 @@ def summary(report: Report) -> Fields:
     at_least = "at least " * report.lower_bound
     time = show_seconds(report.step_time_s) + (f" ({likely(report)})" if likely(report) else "")
     full_overlap, no_overlap = show_seconds(report.full_overlap_s), show_seconds(report.no_overlap_s)
+    bubble = report.time_s["bubble"] / report.step_time_s if report.step_time_s else 0
+    idle = f", but idle in the pipeline bubble for {bubble:.0%} of it" if bubble >= LARGE_BUBBLE else ""
     flops = _amounts(report.flops, show_flops) or "0 FLOP"
     values = {
         "Layout" if report.layout else "Mesh": report.name,
         "Cluster": hardware_text(report.gpus, report.cluster),
         "Placed": placement_text(report),
         "Counts": COUNTED_BY[report.source],
-        "Step time": f"{at_least}{time}, {regime(report)}",
+        "Step time": f"{at_least}{time}, {regime(report)}{idle}",
         "Bounds": f"{full_overlap} with full overlap, {no_overlap} with none",
         "Spent on": _amounts(report.time_s, show_seconds),
         "Exposed": _amounts(report.exposed_by_axis_s, show_seconds),

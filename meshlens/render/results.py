@@ -11,7 +11,7 @@ from meshlens.roofline.result import Json, Result
 
 from . import report
 from .blocks import View
-from .files import PLOT_SUFFIXES, csv_text, json_text, save, save_view, strict
+from .files import PLOT_SUFFIXES, csv_text, json_text, jsonable, save, save_view
 
 R = TypeVar("R", bound=Result)
 
@@ -54,12 +54,12 @@ def view_of(result: Result, *, full: bool = False) -> View:
 
 def to_dict(result: Result) -> Json:
     """Returns a result's JSON document, in JSON's own types."""
-    return strict(_DESCRIPTIONS[type(result)].document(result))
+    return jsonable(_DESCRIPTIONS[type(result)].document(result))
 
 
 def to_rows(result: Result) -> list[Json]:
     """Returns the rows of a result's CSV."""
-    return strict(list(_DESCRIPTIONS[type(result)].rows(result)))
+    return jsonable(list(_DESCRIPTIONS[type(result)].rows(result)))
 
 
 def to_csv(result: Result) -> str:

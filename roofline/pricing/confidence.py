@@ -112,17 +112,14 @@ def tight_bytes(price: Price) -> float:
     return price.capacity_bytes / (1 + memory_error(price))
 
 
-def fit_verdict(
-    price: Price, memory_margin: float = 0.0, bands: Mapping[str, float] = FITTED["memory_error"]
-) -> Verdict:
+def fit_verdict(price: Price, bands: Mapping[str, float] = FITTED["memory_error"]) -> Verdict:
     """Returns whether one layout fits, or `tight` if its memory is too near the capacity, on either side, to tell.
 
     Args:
         price: The layout on its cluster.
-        memory_margin: The share of the GPU's memory that has to stay free.
         bands: For each `memory_kind`, the share by which real memory may pass the predicted.
     """
-    needed = price.memory_bytes + memory_margin * price.cluster.gpu.memory_bytes
+    needed = price.memory_bytes
     if needed * (1 + memory_error(price, bands)) <= price.capacity_bytes:
         return "yes"
     over = math.hypot(LEAST_MEMORY_ERROR, price.ledger.memory_error)

@@ -37,7 +37,7 @@ def _sliced(target: Target, job: Job, layouts: list[Layout]) -> dict[Layout, Rep
     grid, count = target.price(grid_ledger(job, replace(layouts[0], **columns), target.stack)), len(layouts)
     ledgers = _unstack(grid.ledger, count)
     rooflines, collectives_s = _unstack(tuple(grid.rooflines), count), _unstack(tuple(grid.collective_s), count)
-    phases = _unstack(grid.phases, count)
+    totals = _unstack({name: getattr(grid, name) for name in ("phases", "step_time_s", "host_bound")}, count)
 
     reports = {}
     for at, (layout, ledger) in enumerate(zip(layouts, ledgers, strict=True)):
@@ -55,10 +55,10 @@ def _sliced(target: Target, job: Job, layouts: list[Layout]) -> dict[Layout, Rep
             transfers=tuple(transfer for transfer in ledger.transfers if transfer.count and transfer.bytes),
         )
         reports[layout] = report = target.report(own, job, layout, findings=False)
-        vars(report.price).update(  # fills three cached properties
+        vars(report.price).update(  # fills its cached properties
             rooflines=[times for _, times in kernels],
             collective_s=[seconds for _, seconds in collectives],
-            phases=phases[at],
+            **totals[at],
         )
     return reports
 

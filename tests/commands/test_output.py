@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from meshlens.render.files import csv_text, json_text, strict
+from meshlens.render.files import csv_text, json_text, jsonable
 from meshlens.render.terminal import Prose, console_for, lines, plain, table
 
 VALUES = st.recursive(
@@ -24,22 +24,22 @@ def printed(parts):
 
 @given(st.dictionaries(st.text(max_size=3), VALUES, max_size=3))
 def test_json_reads_back_as_it_was(document):
-    assert json.loads(json_text(strict(document))) == document
+    assert json.loads(json_text(jsonable(document))) == document
 
 
 def test_json_has_null_for_what_is_not_a_number():
     document = {"rows": [{"watts": math.nan, "days": (np.inf, np.int64(3), np.float32(0.5), np.True_)}]}
-    assert json.loads(json_text(strict(document))) == {"rows": [{"watts": None, "days": [None, 3, 0.5, True]}]}
+    assert json.loads(json_text(jsonable(document))) == {"rows": [{"watts": None, "days": [None, 3, 0.5, True]}]}
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1+2", "@SUM(A1)", " =1", "\t=1", "\r=1", ["=a", "b"]])
 def test_a_cell_is_never_a_formula(name):
-    [row] = csv.DictReader(io.StringIO(csv_text(strict([{"name": name, "error": -0.25}]), ())))
+    [row] = csv.DictReader(io.StringIO(csv_text(jsonable([{"name": name, "error": -0.25}]), ())))
     assert row["name"][0] in "'\ufffd" and row["error"] == "-0.25"
 
 
 def test_csv_has_the_columns_of_every_row_and_a_header_with_none():
-    assert csv_text(strict([{"a": True}, {"b": 'x,"y"', "a": math.nan}]), ()) == 'a,b\ntrue,\n,"x,""y"""\n'
+    assert csv_text(jsonable([{"a": True}, {"b": 'x,"y"', "a": math.nan}]), ()) == 'a,b\ntrue,\n,"x,""y"""\n'
     assert csv_text([], ("kind", "axes")) == "kind,axes\n"
 
 

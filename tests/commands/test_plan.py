@@ -229,7 +229,7 @@ class TestOffers:
         found = plan(f"{line} --deadline_days={(small['days'] + large['days']) / 2}")
         assert small["cost_usd"] < large["cost_usd"]
         assert found["ranking"]["order"] == [1, 0]
-        assert "missed on 64 × h100" in " ".join(found["verdict"])
+        assert "cannot be met on 64 × h100" in " ".join(found["verdict"])
 
     def test_an_offer_that_wins_only_by_its_claim_is_named(self):
         found = plan(f"{self.LINE} --gpus=64 --cluster=h100,h100 --price_per_gpu_hour=2,2.2 --mfu=0.4,0.75")
@@ -486,3 +486,15 @@ def test_extrapolating_finds_the_count_that_the_whole_ladder_does(seed, monkeypa
     quick = plan(line)
     monkeypatch.setattr("meshlens.commands.plan.solver.MOST_TRIES", 0)
     assert plan(line)["gpus"] == quick["gpus"]
+
+
+def test_offers_that_are_sized_to_a_deadline_have_no_winner_without_prices():
+    found = plan("--model=llama3-8b --tokens=200B --deadline_days=30 --cluster=rtx4090,h100 --only=tp=1,pp=1,cp=1")
+    counts = [offer["gpus"] for offer in found["comparison"]]
+    assert found["verdict"][0].startswith(f"The deadline is met by {counts[1]} × H100") and counts[0] > counts[1]
+    assert "fastest" not in " ".join(found["verdict"])
+
+
+def test_a_limit_that_no_offer_meets_comes_first():
+    found = plan("--model=llama3-8b --tokens=1T --layout=fsdp=8 --deadline_days=10 --cluster=h100,b200")
+    assert found["verdict"][0] == "No offer meets the deadline of 10 days."

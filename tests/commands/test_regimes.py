@@ -156,3 +156,9 @@ def test_a_step_that_waits_for_kernel_launches_is_host_bound():
 def test_a_job_that_the_built_in_step_lacks_keeps_its_formulas(meshlens, compiler):
     ran = meshlens("explain --layout=fsdp=8 --cluster=b200 --precision=fp4")
     assert "from formulas alone" in ran.words and not compiler.asked
+
+
+def test_a_tight_sweep_finds_a_fallback_on_another_mesh():
+    sweep = library.sweep(model="llama3-70b", gpus=8, compile=0)
+    assert (sweep.report.fit, sweep.fallback.report.fit) == ("tight", "yes")
+    assert "--only=offload=none" not in repr(sweep)

@@ -56,7 +56,11 @@ class StepOptions(TrainerOptions, CompileOptions):
         options = self.configured(self.gpus or (written[0].gpus if written else self.fixed_gpus()))
         gpus = options.own_run.gpus if options.own_run else options.gpus or written[0].gpus
         problem = options.problem(options.job(model_of(options.model), gpus, written), gpus)
-        ranked = Sweep.of(problem, [options.layout]) if options.layout else Sweep.of(problem, []).with_baseline()
+        ranked = (
+            Sweep.from_layouts(problem, [options.layout])
+            if options.layout
+            else Sweep.from_layouts(problem, []).with_baseline()
+        )
         ranked = ranked.compiled(
             partial(compile_candidates, **options.task_settings()), options.compile_count(problem.stack)
         )

@@ -403,6 +403,7 @@ def _budget(request: Request, run: TrainingRun) -> Budget | None:
 _MEASURES: dict[Any, Callable[[Forecast], float]] = {
     "cost": lambda offer: offer.cost_with_failures_usd or math.inf,
     "time": lambda offer: offer.days_with_failures or math.inf,
+    "gpu_hours": lambda offer: offer.gpu_hours_with_failures or math.inf,
     "tokens": lambda offer: 1 / offer.tokens,
     "flops": lambda offer: 1 / offer.total_flops,
 }
@@ -439,6 +440,8 @@ def ranked(offers: Sequence[Forecast]) -> Ranking | None:
         return None
     priced = all(offers[at].cost_with_failures_usd for at in able)
     by: Any = {"tokens": "tokens", "model": "flops"}.get(offers[0].question, "cost" if priced else "time")
+    if by == "time" and offers[0].question == "deadline" and any(offers[at].keeps_limits for at in able):
+        by = "gpu_hours"  # each is sized to end just in time, so their times differ only by rounding
     measure = _MEASURES[by]
     order = sorted(able, key=lambda at: (not offers[at].keeps_limits, measure(offers[at])))
     fastest = min(able, key=lambda at: _MEASURES["time"](offers[at]))

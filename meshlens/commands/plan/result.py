@@ -237,7 +237,8 @@ class Ranking:
     """Which of several offers wins, by their places in the list. Only those whose model fits take part.
 
     Attributes:
-        by: What decides: `cost`, or `time` where a price is missing, or the `tokens` or `flops` that a limit buys.
+        by: What decides: `cost`; with a price missing, `time`, or `gpu_hours` if each offer is sized to a deadline;
+            or the `tokens` or `flops` that a limit buys.
         order: The offers, best first. Any that miss a deadline or a budget come after those that keep to it.
         lead: The ratio between the first two, in what decides.
         too_close: Whether that is less than their errors allow one to tell.
@@ -245,7 +246,7 @@ class Ranking:
         first_as_predicted: With given MFUs, the offer that would win at the predicted ones, whatever its limits.
     """
 
-    by: Literal["cost", "time", "tokens", "flops"]
+    by: Literal["cost", "time", "gpu_hours", "tokens", "flops"]
     order: tuple[int, ...]
     lead: float | None
     too_close: bool

@@ -197,7 +197,9 @@ def _limits(plan: Forecast) -> Iterator[str]:
         if slowest > SLIGHTLY * deadline.days:
             yield f"The slow end of the likely range, {show_days(slowest)}, would miss it."
     if budget and (plan.question in ("duration", "deadline") or not budget.met):
-        yield f"That is {'within' if budget.met else 'over'} the budget."
+        of = f" of {show_dollars(budget.usd)}" if budget.usd else ""
+        cost = f", at {show_dollars(plan.cost_with_failures_usd)}" if plan.cost_with_failures_usd else ""
+        yield f"The run is {'within' if budget.met else 'over'} the budget{of}{cost}."
 
 
 def _claim(plan: Forecast, claim: Claim) -> Iterator[str]:

@@ -182,10 +182,21 @@ def verdict(plans: Sequence[Forecast], ranking: Ranking | None) -> list[str]:
     if not ranking:
         return ["None of these offers can make the run: the model does not fit, or failures leave it no progress."]
     first, fastest = plans[ranking.order[0]], plans[ranking.fastest]
+    if ranking.by == "gpu_hours":
+        counts = [hardware_text(plans[at].gpus, plans[at].cluster) for at in ranking.order if plans[at].keeps_limits]
+        priced = "To rank them in money, give --price_per_gpu_hour one price for each."
+        return [f"The deadline is met by {', or by '.join(counts)}.", priced, *_left_out(plans, ranking)]
     sentences = [_winner(first, ranking), *_runner_up(plans, ranking)]
+    if not first.keeps_limits:
+        sentences.insert(0, f"No offer meets {_limits_text(first)}.")
     if fastest is not first and ranking.by == "cost":
         sentences.append(f"The fastest is {fastest.label}: {_outcome(fastest, 'cost')}.")
     return [*sentences, *_without_claims(plans, ranking), *_left_out(plans, ranking)]
+
+
+def _limits_text(plan: Forecast) -> str:
+    deadline = [f"the deadline of {show_days(plan.deadline.days)}"] if plan.deadline else []
+    return listed([*deadline, "the budget"] if plan.budget else deadline)
 
 
 def _outcome(plan: Forecast, by: str) -> str:
@@ -228,8 +239,9 @@ def _without_claims(plans: Sequence[Forecast], ranking: Ranking) -> Iterator[str
 def _left_out(plans: Sequence[Forecast], ranking: Ranking) -> Iterator[str]:
     if unable := [plan.label for at, plan in enumerate(plans) if at not in ranking.order]:
         yield f"The run does not fit, or makes no progress, on {listed(unable)}."
-    if late := [plans[at].label for at in ranking.order if not plans[at].keeps_limits]:
-        yield f"The deadline or the budget is missed on {listed(late)}."
+    late = [plans[at].label for at in ranking.order if not plans[at].keeps_limits]
+    if 0 < len(late) < len(ranking.order):
+        yield f"{capital(_limits_text(plans[0]))} cannot be met on {listed(late)}."
     if len({plan.batch * plan.seq_len for plan in plans}) > 1:
         yield "Each offer has a batch that suits its size. To compare them on one, give --batch."
 

@@ -276,7 +276,7 @@ def _other_speeds(frontier: Frontier) -> Iterator[str]:
     if frontier.past_limits:
         most = frontier.past_limits[-1]
         flags = " ".join(f"--max_{name}=none" for name in most.missed_limits)
-        yield f"Past the limits ({flags}), the frontier ends at {rates(most)}."
+        yield f"Past the limits ({flags}), the frontier reaches {rates(most)}."
 
 
 def _times(report: ServingReport) -> str:

@@ -130,7 +130,7 @@ def _against(sweep: Sweep, best: Candidate) -> str:
     plain = [row for row in behind if landmark(row.layout)]
     within_node = [row for row in plain if 1 < row.layout.tp <= min(sweep.problem.cluster.domain, USUAL_TP)]
     rivals = [row for row in plain if row.layout.tp == 1] + sorted(within_node, key=lambda row: row.layout.tp)[-1:]
-    rivals = behind[:NAMED] if sweep.written else rivals or behind[:1]
+    rivals = behind[:NAMED] if sweep.user_layouts else rivals or behind[:1]
     return " ".join(filter(None, (handicap(_rival_name(sweep, row), row, best) for row in rivals)))
 
 
@@ -164,7 +164,7 @@ def _more_s(row: Candidate, best: Candidate) -> dict[str, float]:
 
 def _rival_name(sweep: Sweep, row: Candidate) -> str:
     known_as = landmark(row.layout) or ""
-    pure = known_as.startswith("pure") and row.layout.ep == 1 and not sweep.written
+    pure = known_as.startswith("pure") and row.layout.ep == 1 and not sweep.user_layouts
     return f"P{known_as[1:]}" if pure else short_name(sweep, row)
 
 
@@ -198,10 +198,11 @@ def _caveats(sweep: Sweep, best: Candidate) -> Iterator[str]:
     if best.tight:
         yield _tight(sweep, best)
     if report.host_memory_bytes:
+        avoidable = any(row.figures.fits and row.layout.offload == "none" for row in (*sweep.rows, *sweep.trade_offs))
         held, assumed = show_bytes(report.host_memory_bytes), show_bytes(report.cluster.host_memory_bytes)
         yield (
             f"It offloads {held} a {report.cluster.words.chip} to host memory, where {assumed} is assumed to be free. "
-            "Check that, or use --only=offload=none."
+            f"Check that{', or use --only=offload=none' if avoidable else ''}."
         )
     if report.findings:
         yield f"It has {counted(len(report.findings), 'finding')}, which `meshlens explain` shows with this --layout."
@@ -217,7 +218,7 @@ def _tight(sweep: Sweep, best: Candidate) -> str:
 
 
 def _not_first(sweep: Sweep) -> str:
-    drift = sweep.drift - 1
+    drift = sweep.compiled_ratio - 1
     return (
         f"{short_name(sweep, sweep.rows[0])} ranks first in the table, but the compiled steps came out "
         f"{abs(drift):.0%} {'slower' if drift > 0 else 'faster'} than their formulas. Raise --compile to check it."
@@ -229,13 +230,15 @@ def _nothing_fits(sweep: Sweep) -> Iterator[str]:
     report, chip = closest.report, problem.cluster.words.chip
     tell(f"Nothing fits. Looking for the fewest {chip}s that would do...")
     largest = max(report.memory, key=report.memory.__getitem__)
-    subject = "None of these layouts" if sweep.written else "Nothing"
+    subject = "None of these layouts" if sweep.user_layouts else "Nothing"
     yield f"{subject} fits on {problem.gpus:,} × {problem.cluster.gpu.name}."
     yield (
         f"The closest is {closest.name}, which needs {show_bytes(report.memory_bytes)} a {chip}: "
         f"{show_bytes(report.missing_bytes)} too much. The largest part is {largest}, at "
         f"{show_bytes(report.memory[largest])}."
     )
+    if margin := problem.target.memory_margin:
+        yield f"That keeps {margin:.0%} of memory free, as --memory_margin asks."
     if not (fewest := sweep.fewest):
         yield f"More {chip}s do not help this job either. Try a shorter --seq_len, a larger --batch or a looser --only."
         return

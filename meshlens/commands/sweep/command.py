@@ -27,7 +27,7 @@ from ..verify import VerifyOptions
 from .ranking import REPORTS, Series, SeriesPoint, Sweep
 
 GPUS = 64
-LEADERS = 12  # meshes that are ranked at once; the others wait until they are asked for
+MESHES_RANKED = 12  # meshes that are ranked at once; the others wait until they are asked for
 LAYOUTS = "Which layouts"
 COMMON_BATCH = 4  # a series keeps one batch if a batch this many times that of its largest count suits them all
 
@@ -79,8 +79,8 @@ class SweepOptions(VerifyOptions, TraceOptions):
     def ranked(self, problem: Problem, leaders: int) -> Sweep:
         """Ranks the given layouts, or else at least so many of the best meshes, by the formulas."""
         if self.layout:
-            return Sweep.of(problem, self.layout)
-        return Sweep.over(problem, Space.parse(self.only or ""), max(leaders, self.compile or 0))
+            return Sweep.from_layouts(problem, self.layout)
+        return Sweep.from_search(problem, Space.parse(self.only or ""), max(leaders, self.compile or 0))
 
 
 @command(SweepOptions)
@@ -98,9 +98,9 @@ def sweep(options: SweepOptions) -> Sweep | Series:
     first, *others = problems = options.problems()
     if others:
         return _series(options, problems)
-    ranked = options.ranked(first, LEADERS).with_baseline()
+    ranked = options.ranked(first, MESHES_RANKED).with_baseline()
     ranked = ranked.compiled(options.confirm, options.compile_count(first.stack))
-    return replace(ranked, top=options.top, drawn=bool(options.html or options.plot))
+    return replace(ranked, top=options.top, has_charts=bool(options.html or options.plot))
 
 
 def _series(options: SweepOptions, problems: list[Problem]) -> Series:

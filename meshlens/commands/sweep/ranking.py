@@ -28,10 +28,10 @@ from meshlens.roofline.search.space import Space
 
 from .regimes import Curve, FsdpTurn, RegimeMap, curves, fsdp_turn, map_regimes
 
-Confirm = Callable[[Sequence[Candidate]], list[Candidate]]  # compiles candidates, and returns them in their order
+Compile = Callable[[Sequence[Candidate]], list[Candidate]]  # compiles candidates, and returns them in their order
 
-LEADERS = 6  # compiled when the user gives no number
-CHALLENGERS, CHALLENGES = 2, 2  # then so many formula rows that may overtake them, at most so many times
+DEFAULT_COMPILES = 6  # compiled when the user gives no number
+EXTRA_COMPILES, EXTRA_ROUNDS = 2, 2  # then so many formula rows that may overtake them, at most so many times
 WORTH_A_COMPILE = 0.01  # the lead that such a row has to promise
 REPORTS, DRAWN_ROWS = 20, 500  # in the JSON and on a page, unless the user says
 DETAILED_ROWS = 60  # of those on a page, with their kernels, collectives and findings
@@ -57,14 +57,14 @@ class Sweep(Result):
     frontier: list[Choice]
     space: Space
     exhaustive: bool = True  # every search is exact
-    written: bool = False  # the rows are the user's own layouts
+    user_layouts: bool = False  # the rows are the user's own layouts
     found: Found | None = None  # the search, which answers further questions
     ranked: int | None = None  # how many of the best meshes are among the rows, if not all
     top: int | None = None  # how many rows the user wants listed
-    drawn: bool = False  # a page or a plot was asked for
+    has_charts: bool = False  # a page or a plot was asked for
 
     @classmethod
-    def over(cls, problem: Problem, space: Space, leaders: int | None = None) -> "Sweep":
+    def from_search(cls, problem: Problem, space: Space, leaders: int | None = None) -> "Sweep":
         """Ranks meshes by the formulas: all of a space, or so many `leaders`, their ties and the plain ones."""
         found, margin = problem.search(space), tie_margin(problem.target.ideal)
         found.settle(leaders or found.meshes, margin, meshes=is_plain, frontier=True)
@@ -75,13 +75,13 @@ class Sweep(Result):
         return cls(problem, rows, found.searched, found.frontier, space, found=found, ranked=len(best))
 
     @classmethod
-    def of(cls, problem: Problem, layouts: Sequence[str]) -> "Sweep":
+    def from_layouts(cls, problem: Problem, layouts: Sequence[str]) -> "Sweep":
         """Ranks written layouts by the formulas."""
         found = {text: problem.complete(text) for text in layouts}
         rows = {each.winner.layout: Candidate.written(problem, each.winner, text) for text, each in found.items()}
         searched = sum({each.winner.layout: each.searched for each in found.values()}.values())
         frontier = found[layouts[0]].frontier if len(rows) == 1 else []
-        return cls(problem, sorted(rows.values(), key=_by_score), searched, frontier, Space(), written=True)
+        return cls(problem, sorted(rows.values(), key=_by_score), searched, frontier, Space(), user_layouts=True)
 
     def with_baseline(self) -> "Sweep":
         """Returns the sweep with a row for the user's own run, if there is one."""
@@ -94,22 +94,22 @@ class Sweep(Result):
         own = self.problem.baseline
         return next((row for row in self.rows if own and row.layout == own.layout), None)
 
-    def compiled(self, confirm: Confirm, count: int | None) -> "Sweep":
+    def compiled(self, confirm: Compile, count: int | None) -> "Sweep":
         """Compiles the best `count` rows or, with none given, enough of them for a compiled row to be recommended."""
         if count is None and self.problem.job.not_compiled:
             return self
-        if count is not None or self.written:
+        if count is not None or self.user_layouts:
             return self._with(confirm, self.rows[:count])
         if not self.recommended:
             return self._with(confirm, self.rows[:1])
-        leaders = [row for row in self.rows[:LEADERS] if row.figures.fits]
+        leaders = [row for row in self.rows[:DEFAULT_COMPILES] if row.figures.fits]
         contrast = (row for row in self._landmarks if row.figures.fits and row.report.bound == "communication")
         sweep = self._with(confirm, filter(None, [*leaders, self.recommended, next(contrast, None), self.baseline]))
-        for _ in range(CHALLENGES):
-            sweep = sweep._with(confirm, [*sweep.challengers[:CHALLENGERS], sweep.leader])
+        for _ in range(EXTRA_ROUNDS):
+            sweep = sweep._with(confirm, [*sweep.challengers[:EXTRA_COMPILES], sweep.leader])
         return sweep
 
-    def _with(self, confirm: Confirm, chosen: Iterable[Candidate]) -> "Sweep":
+    def _with(self, confirm: Compile, chosen: Iterable[Candidate]) -> "Sweep":
         untried = {id(row): row for row in chosen if not row.tried}
         if not untried:
             return self
@@ -130,7 +130,7 @@ class Sweep(Result):
     @property
     def reports(self) -> list[Report]:
         """The reports that the JSON has, best first."""
-        return [each.explained for each in self.listed(REPORTS).values()]
+        return [each.explained for each in self.reported_rows(REPORTS).values()]
 
     @cached_property
     def every_row(self) -> list[Candidate]:
@@ -150,7 +150,7 @@ class Sweep(Result):
     def trade_offs(self) -> list[Candidate]:
         """The frontier's layouts, with the compiler's figures where there are any."""
         kept: list[Candidate] = []
-        compiled = self._confirmed if self.frontier else []  # which may now beat a layout of the frontier
+        compiled = self._compiled_rows if self.frontier else []  # which may now beat a layout of the frontier
         for row in sorted([*map(self.candidate, self.frontier), *compiled], key=_by_score):
             if row.figures.fits and (not kept or row.figures.memory_bytes < kept[-1].figures.memory_bytes):
                 kept.append(row)
@@ -170,22 +170,22 @@ class Sweep(Result):
     def _landmarks(self) -> list[Candidate]:
         return [row for row in self.rows if landmark(row.layout)]
 
-    def listed(self, usual: int) -> dict[int, Candidate]:
+    def reported_rows(self, usual: int) -> dict[int, Candidate]:
         """Returns by rank as many rows as the user asked for, or else the `usual` number and the notable ones."""
-        rows = self.shown(self.top or usual, exactly=bool(self.top))
+        rows = self.top_rows(self.top or usual, exactly=bool(self.top))
         self.problem.prepare(row.layout for row in rows.values())
         return rows
 
     @cached_property
     def regime_map(self) -> RegimeMap:
         """What bounds the leading meshes, and a sample of the others, at other batches."""
-        reports = {rank: row.report for rank, row in self.listed(DRAWN_ROWS).items()}
+        reports = {rank: row.report for rank, row in self.reported_rows(DRAWN_ROWS).items()}
         return map_regimes(self.problem, self.space, reports)
 
-    def shown(self, top: int, *, exactly: bool = False) -> dict[int, Candidate]:
+    def top_rows(self, top: int, *, exactly: bool = False) -> dict[int, Candidate]:
         """Returns by rank the best `top`, the recommended row and, unless `exactly`, compiled rows and landmarks."""
         ranked = dict(enumerate(self.every_row, 1))
-        if not exactly and (self.written or len(ranked) <= top + FEW_MORE):
+        if not exactly and (self.user_layouts or len(ranked) <= top + FEW_MORE):
             return ranked
         turns = (curve.turn for curve in self.curves)
         others = [] if exactly else [*self._landmarks, *(row for row in self.rows if row.tried), *filter(None, turns)]
@@ -193,33 +193,36 @@ class Sweep(Result):
         return {rank: row for rank, row in ranked.items() if rank <= top or row.layout in wanted}
 
     @cached_property
-    def _confirmed(self) -> list[Candidate]:
+    def _compiled_rows(self) -> list[Candidate]:
         return [row for row in self.rows if row.ledger and row.figures.fits]
 
     @cached_property
-    def drift(self) -> float:
-        """A compiled step's time over its formula's. Much of a formula row's lead can be just this."""
-        return _drift(self._confirmed)
+    def compiled_ratio(self) -> float:
+        """The median compiled step time divided by its formula's. It scales formula rows before they are compared."""
+        return _compiled_ratio(self._compiled_rows)
 
     @cached_property
-    def _drift_by_kind(self) -> dict[tuple[str, ...], float]:
-        kinds = {used_axes(row.layout) for row in self._confirmed}
-        return {each: _drift([row for row in self._confirmed if used_axes(row.layout) == each]) for each in kinds}
+    def _ratio_by_axes(self) -> dict[tuple[str, ...], float]:
+        kinds = {used_axes(row.layout) for row in self._compiled_rows}
+        return {
+            each: _compiled_ratio([row for row in self._compiled_rows if used_axes(row.layout) == each])
+            for each in kinds
+        }
 
     @property
     def challengers(self) -> list[Candidate]:
-        """The best formula row of each kind that may beat every compiled row. A kind not yet compiled may not drift."""
-        to_beat_s = self._confirmed[0].figures.step_time_s * (1 - WORTH_A_COMPILE) if self._confirmed else 0
+        """The best formula row of each kind that may beat every compiled row. A new kind is not scaled."""
+        to_beat_s = self._compiled_rows[0].figures.step_time_s * (1 - WORTH_A_COMPILE) if self._compiled_rows else 0
         ahead: dict[tuple[str, ...], Candidate] = {}
         for row in (row for row in self.rows if row.figures.fits and not row.tried):
-            if row.figures.step_time_s * self._drift_by_kind.get(used_axes(row.layout), 1) < to_beat_s:
+            if row.figures.step_time_s * self._ratio_by_axes.get(used_axes(row.layout), 1) < to_beat_s:
                 ahead.setdefault(used_axes(row.layout), row)
         return list(ahead.values())
 
     def expected_s(self, row: Candidate) -> float:
         """Returns a step time that compares fairly with those of the compiled rows."""
         return row.figures.step_time_s * (
-            1 if row.ledger else self._drift_by_kind.get(used_axes(row.layout), self.drift)
+            1 if row.ledger else self._ratio_by_axes.get(used_axes(row.layout), self.compiled_ratio)
         )
 
     @cached_property
@@ -246,13 +249,23 @@ class Sweep(Result):
     @cached_property
     def fallback(self) -> Candidate | None:
         """What to run if a tight layout does not fit: the same rule among those with room, compiled ones first."""
+        roomy = [row for row in (*self._compiled_rows, *self.trade_offs) if not self.is_tight(row)]
         return recommend(
-            (row for row in (*self._confirmed, *self.trade_offs) if not self.is_tight(row)),
+            roomy or self._with_room(),
             cost=self.expected_s,
             complexity=lambda row: complexity(row.layout),
             risk=lambda row: not row.ledger,
             margin=self.tie_margin,
         )
+
+    def _with_room(self) -> list[Candidate]:
+        """The frontier covers only the leading meshes, so this searches all of them in less memory."""
+        if not self.found:
+            return []
+        problem, price = self.problem, self.rows[0].report.price
+        margin = (price.capacity_bytes - self.found.roomy_bytes) / problem.cluster.gpu.memory_bytes
+        choice = replace(problem, target=replace(problem.target, memory_margin=margin)).search(self.space).winner
+        return [row for row in [self.candidate(choice)] if choice.fits and not self.is_tight(row)]
 
     def is_tight(self, row: Candidate) -> bool:
         """Returns whether a row is too near the capacity to be sure that it fits. This needs no report of its own."""
@@ -268,7 +281,7 @@ class Sweep(Result):
         """When nothing fits, the best layout on the fewest GPUs that would do."""
         if self.recommended:
             return None
-        problem, at_least = self.problem, self.problem.gpus + (not self.written)
+        problem, at_least = self.problem, self.problem.gpus + (not self.user_layouts)
         return fewest_gpus(problem.target, problem.job, at_least, problem.runnable(self.space))
 
 
@@ -276,7 +289,7 @@ def _tried(row: Candidate) -> bool:
     return row.tried
 
 
-def _drift(rows: Sequence[Candidate]) -> float:
+def _compiled_ratio(rows: Sequence[Candidate]) -> float:
     return float(np.median([row.figures.step_time_s / row.choice.step_time_s for row in rows])) if rows else 1.0
 
 
@@ -306,7 +319,7 @@ class SeriesPoint:
         """Writes these keys of the place, as in `gpus=64, batch=256`."""
         return ", ".join(f"{key}={self.place[key]}" for key in keys)
 
-    def compiled(self, confirm: Confirm, count: int) -> "SeriesPoint":
+    def compiled(self, confirm: Compile, count: int) -> "SeriesPoint":
         """Returns the point with its best `count` candidates compiled."""
         return replace(self, sweep=self.sweep and self.sweep.compiled(confirm, count))
 

@@ -48,7 +48,7 @@ class Boundary(NamedTuple):
 
 
 def _flops_per_byte(job: Job, cluster: Cluster, layout: Layout, kind: str, groups: Groups) -> float:
-    """This is C / W."""
+    """The chip's FLOP/s divided by the collective's bytes/s, which the book calls C / W."""
     peak = cluster.gpu.matmul_flops(job.operands.dtype)
     one_byte = Collective(name=kind, kind=kind, groups=groups, bytes=1)
     return float(peak * Network(cluster, layout.mesh, ideal=True).time_s(one_byte))

@@ -200,7 +200,7 @@ def legend(sweep: Sweep, listing: Listing, *, short_forms: bool) -> Iterator[Tex
     """Yields what was searched, what the table's `short_forms` mean if it has them, and which compiles failed."""
     shown = list(listing.rows.values())
     meshes, reports = sweep.found.meshes if sweep.found else len(shown), [row.report for row in shown]
-    among = "to fill in the settings" if sweep.written else f"on {counted(meshes, 'mesh shape')}"
+    among = "to fill in the settings" if sweep.user_layouts else f"on {counted(meshes, 'mesh shape')}"
     hidden = "; --top=all lists them all" if len(shown) < meshes else ""
     keys = {
         "mb is the microbatch": True,

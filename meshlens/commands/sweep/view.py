@@ -74,6 +74,7 @@ def sweep_document(sweep: Sweep, shown: dict[int, Candidate]) -> Json:
         {"rank": rank, "landmark": landmark(each.layout)} | candidate_document(each) for rank, each in shown.items()
     ]
     return problem_document(sweep.problem) | {
+        "memory_margin": sweep.problem.target.memory_margin,
         "searched": sweep.searched,
         "exhaustive": True,
         "recommendation": recommendation(sweep),
@@ -118,21 +119,21 @@ PLOTTED = 4  # charts
 
 def rows(sweep: Sweep) -> list[Json]:
     """Returns a row for each listed layout."""
-    return [{"rank": rank} | csv_row(candidate) for rank, candidate in sweep.listed(REPORTS).items()]
+    return [{"rank": rank} | csv_row(candidate) for rank, candidate in sweep.reported_rows(REPORTS).items()]
 
 
 def document(sweep: Sweep) -> Json:
     """Returns the sweep's JSON. That of a sweep that was drawn has all that its page has."""
-    if not sweep.drawn:
-        return sweep_document(sweep, sweep.listed(REPORTS))
-    return sweep_document(sweep, sweep.listed(DRAWN_ROWS)) | {"regime_map": sweep.regime_map}
+    if not sweep.has_charts:
+        return sweep_document(sweep, sweep.reported_rows(REPORTS))
+    return sweep_document(sweep, sweep.reported_rows(DRAWN_ROWS)) | {"regime_map": sweep.regime_map}
 
 
 def view(sweep: Sweep, full: bool, shown: dict[int, Candidate] | None = None) -> View:
     """Describes the sweep. It lists the rows that are `shown`, or else as many as there is room for."""
-    shown = shown or (sweep.listed(DRAWN_ROWS) if full or sweep.top or sweep.written else None)
+    shown = shown or (sweep.reported_rows(DRAWN_ROWS) if full or sweep.top or sweep.user_layouts else None)
     listing = tables.Listing(shown) if shown else tables.folded(sweep)
-    detailed = sweep.shown(DETAILED_ROWS) if full and not sweep.top else listing.rows
+    detailed = sweep.top_rows(DETAILED_ROWS) if full and not sweep.top else listing.rows
     along_axes: list[Chart] = []
     charts: list[Chart] = []
     if full:

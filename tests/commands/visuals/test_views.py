@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from meshlens.candidates import Problem
 from meshlens.commands.sweep.regimes import boundary, map_regimes
 from meshlens.render import blocks as palette
-from meshlens.render.files import strict
+from meshlens.render.files import jsonable
 from meshlens.render.report_charts import mesh_picture
 from meshlens.render.results import view_of
 from meshlens.roofline.formulas.step import formula_ledger
@@ -87,7 +87,7 @@ def test_the_books_boundary_for_experts():
 
 def test_a_regime_map_turns_from_communication_to_compute_as_tokens_grow():
     report = report_of("fsdp=64,remat=full", "llama3-8b", batch=128)
-    regimes = strict(map_regimes(Problem(report.job, Target.of("h100"), 64), Space.parse("remat=full"), {1: report}))
+    regimes = jsonable(map_regimes(Problem(report.job, Target.of("h100"), 64), Space.parse("remat=full"), {1: report}))
     cells = regimes["rows"][0]["cells"]
     assert [cell["batch"] * cell["seq_len"] / 64 for cell in cells] == regimes["tokens_per_gpu"]
     assert cells[regimes["own_column"]]["mfu"] == report.mfu
