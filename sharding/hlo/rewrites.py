@@ -338,7 +338,7 @@ def _multiply_in_fp8(block: Body) -> None:
 
 def _from_fp8(value: Value) -> list[Op] | None:
     """The ops that move `value`, back to its cast from fp8, which comes last. Scalings are left out."""
-    path = []
+    path: list[Op] = []
     while (op := value.producer) and len(op.outputs) == 1 and "fused_" not in op.scope:
         if op.opcode == "convert" and op.inputs[0].shape.dtype.startswith("f8"):
             return [*path, op]
