@@ -26,8 +26,8 @@ OWN_MODELS = {
     "llama4-scout": "llama4-17b-16e",
     "llama4-maverick": "llama4-17b-128e",
 }
-# What a recipe in AI-Hypercomputer/tpu-recipes sets, and the table has no column for.
-RECIPE_SETTINGS = {"gemma3-12b": {"num_vocab_tiling": "16"}}
+# What a recipe in AI-Hypercomputer/tpu-recipes sets, and the table has no column for, by model or row.
+RECIPE_SETTINGS = {"gemma3-12b": {"num_vocab_tiling": "16"}, "tpu-recipes-v6e-008": {"weight_dtype": "bfloat16"}}
 # The flags that change the program, of those in MaxText's own scripts for GPUs (configs/gpu).
 XLA_FLAGS = """--xla_gpu_enable_latency_hiding_scheduler=true --xla_gpu_enable_triton_gemm=false
     --xla_gpu_pipeline_all_gather=on --xla_gpu_pipeline_reduce_scatter=on --xla_gpu_pipeline_all_reduce=on
@@ -46,7 +46,7 @@ def arguments(run: MeasuredRun) -> list[str]:
     if run.model in OWN_MODELS:
         shape = {*maxtext.write_model(setup.job.model)[0], "override_model_config"}
         keys = {key: value for key, value in keys.items() if key not in shape} | {"model_name": OWN_MODELS[run.model]}
-    keys |= RECIPE_SETTINGS.get(run.model, {})
+    keys |= RECIPE_SETTINGS.get(run.model, {}) | RECIPE_SETTINGS.get(run.id, {})
     return [*OFFLINE.split(), *(f"{key}={value}" for key, value in keys.items())]
 
 

@@ -30,9 +30,9 @@ MAX_KEPT_LOWERINGS = 64  # by JAX's caches, where each takes up to 2 MB
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """A jaxpr, ready to be called on arguments with certain shardings."""
+    """How a jaxpr is called on arguments with certain shardings. It must not keep the jaxpr's constants alive."""
 
-    jaxpr: Any
+    in_avals: Sequence[Any]
     outline: Outline
     arguments: dict[int, Placed | None]  # by position: those that it uses, with the type that it takes each in
     donated: tuple[int, ...]
@@ -61,11 +61,11 @@ class Calls:
         known = self._prepared.setdefault(params["jaxpr"], {})
         if (prepared := known.get(key)) is None:
             prepared = known[key] = self._prepare_call(arguments, types, params)
-        return self.execute(prepared, arguments), None, None, []
+        return self.execute(params["jaxpr"], prepared, arguments), None, None, []
 
-    def execute(self, prepared: Prepared, arguments: Sequence[Any]) -> list[Any]:
+    def execute(self, closed: Any, prepared: Prepared, arguments: Sequence[Any]) -> list[Any]:
         """Records one call, and returns its results."""
-        outline, jaxpr, origin = prepared.outline, prepared.jaxpr.jaxpr, origin_of(arguments)
+        outline, jaxpr, origin = prepared.outline, closed.jaxpr, origin_of(arguments)
         phantoms, where = list(map(as_phantom, arguments)), ""
         if prepared.seen:
             where = users_line()
@@ -85,13 +85,13 @@ class Calls:
         limit = MAX_SMALL if outline.multiplies and not outline.eager else MAX_COMPUTED
         sources = [
             made_up(aval) if size_of(aval) > limit and not outline.eager else source_of(array)
-            for array, aval in zip(arguments, prepared.jaxpr.in_avals, strict=True)
+            for array, aval in zip(arguments, prepared.in_avals, strict=True)
         ]
         unchanged = {
             id(variable): phantom.origin if phantom is not None else Origin()
             for variable, phantom in zip(jaxpr.invars, phantoms, strict=True)
         }
-        results = zip(jaxpr.outvars, prepared.results, Evaluation(prepared.jaxpr, sources).results(), strict=True)
+        results = zip(jaxpr.outvars, prepared.results, Evaluation(closed, sources).results(), strict=True)
         return [
             new_phantom(
                 placed,
@@ -183,7 +183,7 @@ class Calls:
         results = list(map(place, jaxpr.out_avals, shardings))
         donated = tuple(position for position in arguments if params["donated_invars"][position])
         prepared = Prepared(
-            jaxpr=jaxpr,
+            in_avals=jaxpr.in_avals,
             outline=outline,
             arguments=arguments,
             donated=donated,
@@ -349,7 +349,7 @@ def _keeps_layout(prepared: Prepared) -> bool:
 
 def _streamed(prepared: Prepared, mesh: dict[str, int]) -> Streamed:
     sizes = {
-        position: (placed or place(prepared.jaxpr.in_avals[position], prepared.results[0].sharding)).shard_bytes
+        position: (placed or place(prepared.in_avals[position], prepared.results[0].sharding)).shard_bytes
         for position, placed in prepared.arguments.items()
         if placed or (prepared.results and not _splits(prepared.results[0]))
     }
@@ -374,7 +374,9 @@ class Executable:
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         arguments = [*self._trace._consts, *jax.tree.leaves((args, keywords))]
-        return self._trace.out_tree.unflatten(self._calls.execute(self._prepared, arguments))
+        return self._trace.out_tree.unflatten(
+            self._calls.execute(self._trace._params["jaxpr"], self._prepared, arguments)
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._trace, name)  # the types and trees of its arguments and results

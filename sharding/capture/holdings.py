@@ -68,6 +68,14 @@ class Holdings:
         self.live[lifetime] = True
         return Allocation(self, lifetime)
 
+    def collect_garbage(self, as_of: int) -> None:
+        """Frees, as of an earlier tick, what the set-up has left in reference cycles. A long run would soon drop it."""
+        before = list(self.live)
+        gc.collect()
+        for lifetime in before:
+            if lifetime not in self.live and lifetime.born <= as_of:
+                lifetime.died = as_of
+
     def live_on(self, device: int) -> list[Lifetime]:
         """Returns what a device holds now."""
         return [lifetime for lifetime in list(self.live) if device in lifetime.devices]

@@ -153,6 +153,7 @@ class Recorder:
         if self._repeated_at is None:
             self._repeated_at, self._start_took_s = role.steps[-1], time.monotonic() - self._started_s
             self._output.silence()
+            self.holdings.collect_garbage(self._events[role.calls[0]].tick - 1)
         program = self._events[role.steps[-1]].program
         if (shape := (program.role, self._batch(role, *role.steps[-2:]))) not in self._shapes:
             self._shapes.add(shape)

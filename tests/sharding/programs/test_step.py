@@ -30,6 +30,7 @@ FORMS = {
     "buckets": ({"step": 1}, 2),
     "evaluate first": ({"step": 1}, 2),
     "evaluate often": ({"step": 1}, 2),
+    "garbage": ({"step": 1}, 2),
     "loader": ({"step": 1}, 2),
     "prefetch": ({"step": 1}, 2),
     "set up whole": ({"step": 1}, 2),
@@ -59,6 +60,7 @@ class TestForms:
 
     def test_what_the_script_holds_counts_under_its_own_name(self, variants):
         plain = variants["plain"].report.memory_bytes
+        assert variants["garbage"].report.memory_bytes == plain
         assert variants["average"].report.memory_bytes == plain + WEIGHTS
         assert variants["teacher"].report.memory_bytes == plain + WEIGHTS + BATCH
         held = {(held.name, held.bytes, Path(held.where).name.partition(":")[0]) for held in variants["teacher"].peak}

@@ -1,5 +1,6 @@
 """Training loops of many forms, chosen by the argument, round one layer whose weights are replicated."""
 
+import gc
 import sys
 import threading
 from functools import partial
@@ -63,6 +64,13 @@ if form == "set up whole":
     jax.device_put(jnp.zeros((2**18, 2**17)), by_row).delete()
 if form in ("teacher", "average", "gan", "offload", "by layer"):
     other = init()
+if form == "garbage":
+    cycle = [init()]
+    cycle.append(cycle)
+    closing = (lambda copy: jax.jit(lambda: copy + 1))(init())
+    closing()
+    gc.collect()  # which moves the cycle to the oldest generation
+    del cycle, closing
 if form == "one step":
     total = gradient(w, x) + gradient(w, x)
     w = update(w, total)
