@@ -15,8 +15,6 @@ from .recorder import Recorder
 from .records import Request
 from .transfers import install_transfers
 
-private.PLACES["plugins_loaded"] = "xla_bridge:_plugins_registered"
-
 
 def install(request: Request, recorder: Recorder) -> None:
     """Replaces JAX's devices, calls and transfers for the rest of the process."""
