@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ from .trainer import Launch, Run, Trainer, differences, needs_gpus, shipped_mode
 RECIPE = "my_recipe"  # the module that a launch asks the user to save
 WIDTH = 100  # of the recipe
 # The activation checkpointing policies that it is given: the regions to save, less those to recompute.
-POLICIES = {
+POLICIES: dict[str, dict[str, Any]] = {
     "qkv+attn+out+up+down": {"save_regions": ["*"]},
     BY_OPERATION: {"save_regions": ["*"], "recompute_regions": ["*w13.*"]},
     "qkv+attn+out": {"save_regions": ["attention.*"]},
@@ -249,12 +250,12 @@ def _components(run: Run) -> dict[str, object]:
         moment_dtype='"bfloat16"' if job.state_dtype != job.master_dtype else None,
         moment_cpu_offload_fraction=1.0 if layout.offloads("optimizer") and not layout.offloads("master") else None,
     )
-    dtypes = {
-        "dtype": job.master_dtype == "bf16" and '"bfloat16"',
-        "param_dtype": job.precision == "fp32" and '"float32"',
+    dtypes: dict[str, Any] = {
+        "dtype": '"bfloat16"' if job.master_dtype == "bf16" else None,
+        "param_dtype": '"float32"' if job.precision == "fp32" else None,
     }
     offloads = {"offload_block_input": True, "offload_regions": ["*"]} if layout.offloads("activations") else {}
-    policy = POLICIES.get(layout.remat, POLICIES["full"]) | offloads
+    policy: dict[str, Any] = POLICIES.get(layout.remat, POLICIES["full"]) | offloads
     tokens = layout.microbatch * job.seq_len
     return {
         "model": "model",
@@ -269,9 +270,7 @@ def _components(run: Run) -> dict[str, object]:
         "loss": _call("ChunkedLossWrapper.Config", num_chunks=layout.loss_chunks, loss_fn=loss)
         if layout.loss_chunks > 1
         else loss,
-        "precision": _call("PrecisionConfig", **{key: value or None for key, value in dtypes.items()})
-        if any(dtypes.values())
-        else None,
+        "precision": _call("PrecisionConfig", **dtypes) if any(dtypes.values()) else None,
         "optim": _call(
             "Optim.Config", optimizer=_call("OptimizersContainer.Config", indent=12, optimizers=f"[{adamw}]")
         ),

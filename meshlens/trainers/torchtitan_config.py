@@ -215,7 +215,7 @@ def _printed_model(settings: Settings) -> Model:
                 raise InputError(
                     f"Its layers differ in {key}, which meshlens cannot describe. Give the nearest --model."
                 )
-    sizes = {
+    sizes: dict[str, Any] = {
         ours: next((found.count(key, least=0) for key in keys if key in found), 0) for ours, keys in _DIMENSIONS.items()
     }
     shared, rest = divmod(sizes["d_ff_shared"], sizes["d_ff_expert"] or 1)
@@ -225,13 +225,11 @@ def _printed_model(settings: Settings) -> Model:
         "layers": len(layers),
         "d_model": settings.count("model.dim"),
         "vocab": settings.count("model.vocab_size"),
-    }
-    patterns = {
         "attention_pattern": write_pattern(kinds),
         "mlp_pattern": write_pattern(mlps) if "experts" in mlps else "",
     }
     base = replace(known_models()[name], name="custom", tied=settings.switch("model.enable_weight_tying"))
-    return recognized(replace(base, **sizes, **patterns))
+    return recognized(replace(base, **sizes))
 
 
 def _read_printed(settings: Settings, layout: dict[str, Any], model: Model) -> tuple[dict[str, Any], dict[str, Any]]:

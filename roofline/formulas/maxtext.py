@@ -61,6 +61,8 @@ def _changed(collective: Collective, local: PerGpu) -> Collective:
     if name == "experts weights" and job.dropless and collective.phase == "backward":
         wider = np.where(local.keeps["up"], 1, STATE_BYTES[job.master_dtype] / job.itemsize)
         return collective.changed(bytes=collective.bytes * wider)
+    if name in ("expert dispatch", "expert combine") and job.dropless and job.ep_kernel == "all_to_all":
+        return collective.changed(bytes=collective.bytes * _routing_factor(collective, local))
     if name.startswith(MUON):  # its iterations run on the shards, and gather their operands in fp32
         whole = collective.bytes * collective.groups.size * 4 / job.itemsize
         return collective.changed(kind="all-gather", dtype="f32", bytes=whole, count=MUON_GATHERS)
@@ -79,6 +81,14 @@ def _changed(collective: Collective, local: PerGpu) -> Collective:
         # Its projections are not fused, so the gradient of each one's input is summed apart.
         return collective.changed(count=collective.count * (3 if name.startswith("attention") else 2))
     return collective
+
+
+def _routing_factor(collective: Collective, local: PerGpu) -> Amount:
+    """Under tp it gathers tokens before it copies them for their experts, and sums the outputs' whole buffer."""
+    on_tp = collective.axes == ("tp",)
+    if collective.name == "expert dispatch":
+        return 1 / local.model.top_k if on_tp else local.layout.tp
+    return local.buffer_room(next(block for block in local.blocks if block.routed)) if on_tp else 1
 
 
 def held(local: PerGpu) -> Held:
