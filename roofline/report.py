@@ -88,22 +88,24 @@ def collective_costs(price: Price) -> list[CollectiveCost]:
     """Returns the collectives in the ledger's order."""
     return [
         CollectiveCost(
-            kind=each.kind,
-            axes=each.axes,
-            group_size=int(each.groups.size),
-            dtype=each.dtype,
-            bytes=plain_number(each.bytes),
-            count=plain_number(each.count),
-            sent_bytes=plain_number(each.sent_bytes),
-            time_s=float(run_s * each.count),
+            kind=collective.kind,
+            axes=collective.axes,
+            group_size=int(collective.groups.size),
+            dtype=collective.dtype,
+            bytes=plain_number(collective.bytes),
+            count=plain_number(collective.count),
+            sent_bytes=plain_number(collective.sent_bytes),
+            time_s=float(run_s * collective.count),
             exposed_s=exposed_s,
-            phase=each.phase,
-            part=each.part,
-            network=price.network.outermost(each.groups).name,
-            name=each.name,
-            where=each.where,
+            phase=collective.phase,
+            part=collective.part,
+            network=price.network.outermost(collective.groups).name,
+            name=collective.name,
+            where=collective.where,
         )
-        for each, run_s, exposed_s in zip(price.ledger.collectives, price.collective_s, price.exposed_s, strict=True)
+        for collective, run_s, exposed_s in zip(
+            price.ledger.collectives, price.collective_s, price.exposed_s, strict=True
+        )
     ]
 
 
@@ -139,9 +141,9 @@ def network_loads(price: Price) -> list[NetworkLoad]:
     network = Network(price.cluster, price.ledger.mesh, ideal=True)
     return [
         NetworkLoad(
-            each.name, each.bytes_per_s, round(network.busy_s(price.ledger.collectives, each) * each.bytes_per_s)
+            level.name, level.bytes_per_s, round(network.busy_s(price.ledger.collectives, level) * level.bytes_per_s)
         )
-        for each in price.cluster.levels
+        for level in price.cluster.levels
     ]
 
 
@@ -208,7 +210,9 @@ class Report(Result):
         if self.job:
             flops = self.job.model_flops / self.gpus
         else:
-            kernels = (each for each in self.ledger.kernels if each.kind != "other" and each.phase != "recompute")
+            kernels = (
+                kernel for kernel in self.ledger.kernels if kernel.kind != "other" and kernel.phase != "recompute"
+            )
             flops = sum(kernel.flops * kernel.useful * kernel.count for kernel in kernels)
         return flops / (self.cluster.gpu.bf16_flops * self.step_time_s) if self.step_time_s else 0.0
 
@@ -388,11 +392,11 @@ class Report(Result):
 
     def collectives(self) -> list[Json]:
         """Returns `collective_costs` as rows."""
-        return [vars(each) | {"axes": list(each.axes)} for each in self.collective_costs]
+        return [vars(collective) | {"axes": list(collective.axes)} for collective in self.collective_costs]
 
     def kernels(self) -> list[Json]:
         """Returns `kernel_costs` as rows."""
-        return [vars(each) | {"shape": each.shape and list(each.shape)} for each in self.kernel_costs]
+        return [vars(kernel) | {"shape": kernel.shape and list(kernel.shape)} for kernel in self.kernel_costs]
 
     def networks(self) -> list[Json]:
         """Returns `network_loads` as rows."""

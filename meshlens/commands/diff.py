@@ -85,7 +85,7 @@ def read_saved(document: Any, path: object) -> Saved:
     if isinstance(document, dict) and document.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
         raise InputError(f"{path} has format {document['format']!r:.20}; this meshlens reads {FORMAT}. Upgrade it.")
     try:
-        reports = [_report(each) for each in document.get("reports", [document])]
+        reports = [_report(report) for report in document.get("reports", [document])]
         saved = Saved(reports, _setting(document))
     except KeyError as error:
         raise InputError(f"{path} is not a report: it lacks {error}. {_HOW}") from None
@@ -121,7 +121,7 @@ def _report(report: dict[str, Any]) -> SavedReport:
         flops=_amount(report["flops"]["matmul"]) + _amount(report["flops"]["attention"]),
         unknown=len(report.get("unknown", ())),
         collectives=tuple(map(_collective, report["collectives"])),
-        findings=tuple((str(each["kind"]), str(each.get("where") or "")) for each in report["findings"]),
+        findings=tuple((str(finding["kind"]), str(finding.get("where") or "")) for finding in report["findings"]),
     )
 
 
@@ -210,7 +210,7 @@ def _pairs(old: list[SavedReport], new: list[SavedReport]) -> list[tuple[SavedRe
     taken: set[int] = set()
     for key in ("name", "mesh"):
         free: dict[str, list[SavedReport]] = defaultdict(list)
-        for report in (each for each in reversed(new) if id(each) not in taken):
+        for report in (report for report in reversed(new) if id(report) not in taken):
             free[getattr(report, key)].append(report)
         for index, report in enumerate(old):
             if index not in partners and (matches := free[getattr(report, key)]):
@@ -225,7 +225,12 @@ def _changes(old: SavedReport, new: SavedReport, tolerance: float) -> Iterator[C
     changes = [
         Change("time", "step time", "s", old.step_time_s, new.step_time_s),
         Change(
-            "memory", "memory" + ", no longer fits" * lost_room, "bytes", old.memory_bytes, new.memory_bytes, lost_room
+            "memory",
+            "memory" + (", no longer fits" if lost_room else ""),
+            "bytes",
+            old.memory_bytes,
+            new.memory_bytes,
+            lost_room,
         ),
         Change("flops", "matmul and attention FLOPs", "flops", old.flops, new.flops),
         *_collectives(old, new),
@@ -247,28 +252,28 @@ def _collectives(old: SavedReport, new: SavedReport) -> Iterator[Change]:
             groups[collective[:3]][side].append(collective)
     for (kind, axes, dtype), (before, after) in sorted(groups.items()):
         what, where = f"{kind} on {axes}, {dtype}", _likeliest_place(before, after)
-        moved = [sum(each.bytes for each in side) for side in (before, after)]
+        moved = [sum(collective.bytes for collective in side) for side in (before, after)]
         yield Change("collective", what, "bytes", moved[0], moved[1], where=where)
         if before and after and abs(moved[1] - moved[0]) <= ROUNDING * moved[0]:
             # The same bytes in more pieces cost only latency, which the step time judges.
-            runs = [sum(each.runs for each in side) for side in (before, after)]
+            runs = [sum(collective.runs for collective in side) for side in (before, after)]
             yield Change("runs", f"{what}: runs", "count", runs[0], runs[1], where=where)
 
 
 def _likeliest_place(before: list[SavedCollective], after: list[SavedCollective]) -> str:
     """Where the largest collective is that has no twin on the other side. Twins go by size, since lines move."""
     for ours, theirs in ((after, before), (before, after)):
-        twins = Counter((each.bytes, each.runs) for each in theirs)
-        places = {each.where for each in theirs}
-        extra = Counter((each.bytes, each.runs) for each in ours) - twins
-        if unmatched := [each for each in ours if (each.bytes, each.runs) in extra]:
-            return max(unmatched, key=lambda each: (each.bytes, each.where not in places)).where
+        twins = Counter((collective.bytes, collective.runs) for collective in theirs)
+        places = {collective.where for collective in theirs}
+        extra = Counter((collective.bytes, collective.runs) for collective in ours) - twins
+        if unmatched := [collective for collective in ours if (collective.bytes, collective.runs) in extra]:
+            return max(unmatched, key=lambda collective: (collective.bytes, collective.where not in places)).where
     return ""
 
 
 def _findings(old: SavedReport, new: SavedReport) -> Iterator[Change]:
     before, after = (Counter(kind for kind, _ in report.findings) for report in (old, new))
-    places = dict([*old.findings, *new.findings, *(each for each in new.findings if each not in old.findings)])
+    places = dict([*old.findings, *new.findings, *(finding for finding in new.findings if finding not in old.findings)])
     for kind in before | after:
         yield Change("finding", f"finding: {kind}", "count", before[kind], after[kind], where=places[kind])
 
@@ -310,7 +315,7 @@ def _verdict(diff: Diff) -> str:
 
 
 def _changes_of(report: str, diff: Diff) -> Iterator[Block]:
-    changes = [each for each in diff.changes if each.report == report]
+    changes = [change for change in diff.changes if change.report == report]
     yield Text(lines=[report], tone="strong")
     yield Table(
         attached=True,
@@ -323,7 +328,7 @@ def _changes_of(report: str, diff: Diff) -> Iterator[Block]:
 def _cells(change: Change) -> list[Cell]:
     old, new = (Number(SHOW[change.unit](amount) if amount else "-", amount) for amount in (change.old, change.new))
     how = f"{change.change} {abs(change.new / change.old - 1):.1%}" if change.old and change.new else change.change
-    return [change.what, old, new, how, "regression" * change.regression, PurePath(change.where).name]
+    return [change.what, old, new, how, "regression" if change.regression else "", PurePath(change.where).name]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

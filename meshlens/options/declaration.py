@@ -61,7 +61,7 @@ def parse_counts(text: str, name: str) -> list[int]:
 
 def parse_names(text: str, name: str) -> list[str]:
     """Reads a list of names or paths. The path of a file that exists may have commas of its own."""
-    names = [text] if os.path.isfile(text) else [each.strip() for each in text.split(",") if each.strip()]
+    names = [text] if os.path.isfile(text) else [part.strip() for part in text.split(",") if part.strip()]
     return list(dict.fromkeys(names)) or [text]
 
 
@@ -122,9 +122,9 @@ class Option:
     def value(self, given: object, name: str) -> Any:
         """Reads what the user gave for the option `name`. None stands for the default."""
         if isinstance(given, Mapping) and self.meta.startswith("NAME=A,"):  # as in {"tp": [1, 2]}
-            given = [f"{key}={','.join(map(str, _items(each)))}" for key, each in given.items()]
+            given = [f"{key}={','.join(map(str, _items(values)))}" for key, values in given.items()]
         if self.repeats:
-            return tuple(self._one(each, name) for each in _items(given))
+            return tuple(self._one(item, name) for item in _items(given))
         return self._one(self.default if given is None else given, name)
 
     def values(self, given: object, name: str) -> tuple[Any, ...]:
@@ -133,13 +133,13 @@ class Option:
             return tuple(self.read_list(given, f"--{name}"))
         if given is not None and not (items := _items(given)):
             raise InputError(f"--{name} is an empty list. Give it a value, or leave it out.")
-        return (self.value(None, name),) if given is None else tuple(self._one(each, name) for each in items)
+        return (self.value(None, name),) if given is None else tuple(self._one(item, name) for item in items)
 
     def _one(self, given: object, name: str) -> Any:
         if given is None or isinstance(given, self.takes):
             return given
         if isinstance(given, Mapping) and self.meta == "LAYOUT":  # as the JSON has it
-            given = join_settings({key: "+".join(each) if key == "order" else each for key, each in given.items()})
+            given = join_settings({key: "+".join(value) if key == "order" else value for key, value in given.items()})
         if isinstance(given, list | tuple | set | dict) or not str(given).strip():
             raise InputError(f"--{name} takes one value ({self.meta or 'true or false'}), not {given!r:.40}.")
         return self.read(str(given), f"--{name}")
@@ -200,27 +200,27 @@ class Options:
     @classmethod
     def declarations(cls) -> dict[str, Option]:
         """Returns the options by name, in the order of the help."""
-        found = {each.name: each.metadata["option"] for each in fields(cls) if each.metadata}
-        sections = list(dict.fromkeys([*cls.SECTIONS, *(each.section for each in found.values())]))
+        found = {field.name: field.metadata["option"] for field in fields(cls) if field.metadata}
+        sections = list(dict.fromkeys([*cls.SECTIONS, *(declared.section for declared in found.values())]))
         return dict(sorted(found.items(), key=lambda item: sections.index(item[1].section)))
 
     @classmethod
     def of(cls, **keywords: object) -> Self:
         """Reads the options. A keyword takes a Python value or the text of its flag, and None is the default."""
         options = cls.declarations()
-        names = {each.alias: name for name, each in options.items() if each.alias}
+        names = {option.alias: name for name, option in options.items() if option.alias}
         for alias, name in names.items():
             if keywords.get(alias) is not None and keywords.get(name) is not None:
                 raise InputError(f"--{alias} is another name for --{name}. Give only one of them.")
         keywords = {names.get(key, key): value for key, value in keywords.items()}
         if mistyped := keywords.keys() - options.keys():
             raise unknown("keyword", min(mistyped), options)
-        if missing := [name for name, each in options.items() if each.required and keywords.get(name) is None]:
+        if missing := [name for name, option in options.items() if option.required and keywords.get(name) is None]:
             raise InputError(f"{' and '.join(missing)} must be given.")
         lists = {name: options[name].values(keywords.get(name), name) for name in cls.LISTS}
         values = {
-            name: lists[name][0] if name in lists else each.value(keywords.get(name), name)
-            for name, each in options.items()
+            name: lists[name][0] if name in lists else option.value(keywords.get(name), name)
+            for name, option in options.items()
         }
         _check_outputs(values, options)
         given = frozenset(name for name, value in keywords.items() if value is not None and values[name] is not False)
@@ -234,7 +234,9 @@ class Options:
 
     def restated(self, sections: Iterable[str]) -> tuple[tuple[str, str], ...]:
         """Returns the name and the text of each given option of these sections. A list has its current value."""
-        names = [name for name, each in self.declarations().items() if name in self.typed and each.section in sections]
+        names = [
+            name for name, option in self.declarations().items() if name in self.typed and option.section in sections
+        ]
         values = (getattr(self, name) if name in self.lists else self.typed[name] for name in names)
         return tuple((name, _as_text(value)) for name, value in zip(names, values, strict=True))
 
@@ -254,7 +256,7 @@ def _as_text(value: object) -> str:
 
 
 def _check_outputs(values: Mapping[str, Any], options: Mapping[str, Option]) -> None:
-    outputs = {name: values[name] for name, each in options.items() if each.kind == "output"}
+    outputs = {name: values[name] for name, option in options.items() if option.kind == "output"}
     check_distinct([value for name, value in values.items() if name not in outputs], outputs)
 
 

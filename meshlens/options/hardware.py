@@ -74,7 +74,7 @@ class HardwareOptions(Options):
         """Returns the cluster, as the job uses it. In a list of clusters, an option applies to those that it is for."""
         _refuse_cloud_name(self.cluster)
         cluster = load_cluster(self.cluster)
-        kinds = {load_cluster(each).topology.kind for each in self.lists.get("cluster", [cluster])}
+        kinds = {load_cluster(listed).topology.kind for listed in self.lists.get("cluster", [cluster])}
         if cluster.topology.kind == "torus":
             return self._torus(cluster, alone=kinds == {"torus"})
         if "torus" not in kinds:
@@ -91,8 +91,8 @@ class HardwareOptions(Options):
 
     def fixed_gpus(self) -> int | None:
         """Returns the chips that the shape and number of slices come to, if one of the clusters has a shape."""
-        clusters = (replace(self, cluster=each).hardware() for each in self.lists.get("cluster", [self.cluster]))
-        return next(filter(None, (each.topology.fixed_gpus for each in clusters)), None)
+        clusters = (replace(self, cluster=listed).hardware() for listed in self.lists.get("cluster", [self.cluster]))
+        return next(filter(None, (cluster.topology.fixed_gpus for cluster in clusters)), None)
 
     def _torus(self, cluster: Cluster, *, alone: bool) -> Cluster:
         if (stack := load_stack(self.stack)).eager:

@@ -210,14 +210,14 @@ class Table(Block):
     @property
     def headers(self) -> list[Column]:
         """The columns, each in full."""
-        given = [Column(each) if isinstance(each, str) else each for each in self.columns]
+        given = [Column(column) if isinstance(column, str) else column for column in self.columns]
         figures = {at for row in self.rows for at, cell in enumerate(row) if isinstance(cell, Number)}
         return [replace(column, right=column.right or at in figures) for at, column in enumerate(given)]
 
     def shortened(self) -> tuple[list[Column], list[list[str]]]:
         """Returns the columns and the rows as running text has them: no extra columns, and each text's short form."""
         headers = self.headers
-        kept = [replace(each, name=_short(each.name, each.short)) for each in headers if not each.extra]
+        kept = [replace(column, name=_short(column.name, column.short)) for column in headers if not column.extra]
         rows = [
             [
                 cell if isinstance(cell, str) else _short(cell.text, cell.short)
@@ -307,7 +307,7 @@ class View:
 
     def running_text(self) -> list[Text | Fields | Table]:
         """Returns the blocks that a terminal or a notebook shows, in order."""
-        return [each for block in self.blocks for each in self._as_text(block) if not is_empty(each)]
+        return [shown for block in self.blocks for shown in self._as_text(block) if not is_empty(shown)]
 
     def _as_text(self, block: Block) -> list[Text | Fields | Table]:
         if isinstance(block, Heading):

@@ -34,7 +34,7 @@ def _block(block: Text | Fields | Table) -> str:
         body = _element("pre", "\n".join(block.lines))
     else:
         body = "".join(
-            _element("p", block.bullet + each, f"margin:0;{STYLES.get(block.tone, '')}") for each in block.lines
+            _element("p", block.bullet + line, f"margin:0;{STYLES.get(block.tone, '')}") for line in block.lines
         )
     return f'<div style="margin-top:{0 if block.attached else 1}em">{title}{body}</div>'
 
@@ -42,10 +42,14 @@ def _block(block: Text | Fields | Table) -> str:
 def _table(block: Table) -> str:
     columns, rows = block.shortened()
     styles = [
-        f"text-align:{'right' if each.right else 'left'};white-space:{'normal' if each.wraps else 'pre'}"
-        for each in columns
+        f"text-align:{'right' if column.right else 'left'};white-space:{'normal' if column.wraps else 'pre'}"
+        for column in columns
     ]
-    lines = ["<tr>", *(_element("th", each.name, style) for each, style in zip(columns, styles, strict=True)), "</tr>"]
+    lines = [
+        "<tr>",
+        *(_element("th", column.name, style) for column, style in zip(columns, styles, strict=True)),
+        "</tr>",
+    ]
     for at, row in enumerate(rows):
         cells = "".join(_element("td", cell, style) for cell, style in zip(row, styles, strict=False))
         lines.append(f'<tr style="{STYLES.get(block.tones.get(at, "plain"), "")}">{cells}</tr>')

@@ -114,7 +114,7 @@ def _bars(axes: Axes, chart: Bars) -> list[Key]:
         middle = rows if chart.stacked else rows - 0.36 + (at + 0.5) * thickness
         axes.barh(middle, values, thickness, np.where(values < 0, ends[1], ends[0]), **_filled(fill))
         ends += np.array([np.maximum(values, 0), np.minimum(values, 0)]) * chart.stacked
-        keys.append((fill.name * bool(values.any()), Patch(**_filled(fill))))
+        keys.append((fill.name if values.any() else "", Patch(**_filled(fill))))
     if chart.limits:
         axes.vlines(np.take(chart.limits, shown), rows - 0.5, rows + 0.5, INK, linewidth=1.5)
     axes.set_xlim(1.05 * ends.min(), min(axes.get_xlim()[1], chart.cut_at or np.inf))
@@ -128,7 +128,7 @@ def _bars(axes: Axes, chart: Bars) -> list[Key]:
 
 
 def _filled(fill: Fill) -> dict[str, Any]:
-    return {"facecolor": fill.color, "hatch": "////" * fill.hatched, "edgecolor": "white", "linewidth": 0.4}
+    return {"facecolor": fill.color, "hatch": "////" if fill.hatched else "", "edgecolor": "white", "linewidth": 0.4}
 
 
 def _curves(axes: Axes, chart: Curves) -> list[Key]:

@@ -116,7 +116,7 @@ def cluster_document(cluster: Cluster, stack: str, ideal: bool, operands: str = 
     `operands` is the dtype of the matmuls' operands, which sets the peak FLOP/s.
     """
     gpu = cluster.gpu
-    networks = [{"name": each.name, "gpus": each.gpus, "bytes_per_s": each.bytes_per_s} for each in cluster.levels]
+    networks = [{"name": level.name, "gpus": level.gpus, "bytes_per_s": level.bytes_per_s} for level in cluster.levels]
     return {
         "format": FORMAT,
         "model": None,
@@ -162,42 +162,44 @@ def _runs(count: float) -> Number:
 
 def _size(collectives: Sequence[CollectiveCost]) -> Number:
     """Collectives of several sizes show their range, since their mean is the size of none of them."""
-    least, most = (extreme(each.bytes for each in collectives) for extreme in (min, max))
+    least, most = (extreme(collective.bytes for collective in collectives) for extreme in (min, max))
     (low, low_unit), (high, unit) = show_bytes(least).split(), show_bytes(most).split()
-    start = f"{low} {low_unit}–" if low_unit != unit else f"{low}–" * (low != high)
+    start = f"{low} {low_unit}–" if low_unit != unit else (f"{low}–" if low != high else "")
     return Number(f"{start}{high} {unit}", most)
 
 
 def _totals(collectives: Sequence[CollectiveCost]) -> list[Number]:
     return [
-        _runs(sum(each.count for each in collectives)),
-        number(sum(each.time_s for each in collectives), show_seconds),
-        number(sum(each.exposed_s for each in collectives), show_seconds),
+        _runs(sum(collective.count for collective in collectives)),
+        number(sum(collective.time_s for collective in collectives), show_seconds),
+        number(sum(collective.exposed_s for collective in collectives), show_seconds),
     ]
 
 
 def collectives_table(report: Report, limit: int) -> Table:
     """Returns, under each mesh axis, a row for the collectives of one kind, dtype and source, up to `limit` rows."""
 
-    def alike(each: CollectiveCost) -> tuple[str, ...]:
+    def alike(collective: CollectiveCost) -> tuple[str, ...]:
         # The built-in step's work has telling names. In a user's program, the line says more.
-        source = each.name if report.layout else PurePath(each.where).name
-        return each.kind.removeprefix("collective-"), each.dtype, source, *each.axes
+        source = collective.name if report.layout else PurePath(collective.where).name
+        return collective.kind.removeprefix("collective-"), collective.dtype, source, *collective.axes
 
     listed = set(list(_grouped(report.collective_costs, alike))[:limit])
     rows: list[Sequence[Cell]] = []
     tones: dict[int, Tone] = {}
-    for axes, along in _grouped(report.collective_costs, lambda each: "+".join(each.axes)).items():
-        networks = " and ".join(dict.fromkeys(each.network for each in along))
-        span = f"{max(each.group_size for each in along):,} {report.cluster.words.chip}s, on {networks}"
+    for axes, along in _grouped(report.collective_costs, lambda collective: "+".join(collective.axes)).items():
+        networks = " and ".join(dict.fromkeys(collective.network for collective in along))
+        span = f"{max(collective.group_size for collective in along):,} {report.cluster.words.chip}s, on {networks}"
         tones[len(rows)] = "strong"
         rows.append([axes, "", "", "", *_totals(along), span])
         groups = _grouped(along, alike)
         for key in filter(listed.__contains__, groups):
             (kind, dtype, source, *_), group = key, groups[key]
-            phases = "+".join(short for phase, short in PHASES.items() if any(each.phase == phase for each in group))
+            phases = "+".join(
+                short for phase, short in PHASES.items() if any(collective.phase == phase for collective in group)
+            )
             rows.append([f"  {kind}", phases, dtype, _size(group), *_totals(group), source])
-        if rest := [each for key, group in groups.items() if key not in listed for each in group]:
+        if rest := [collective for key, group in groups.items() if key not in listed for collective in group]:
             rows.append([f"  {len(groups.keys() - listed)} more", "", "", _size(rest), *_totals(rest)])
     return Table(
         title="Collectives in a step",
@@ -214,30 +216,30 @@ def collectives_table(report: Report, limit: int) -> Table:
         ],
         rows=rows,
         tones=tones,
-        search_hint="Search, as in: all-gather bwd" * (len(rows) > SEARCHED_ROWS),
+        search_hint="Search, as in: all-gather bwd" if len(rows) > SEARCHED_ROWS else "",
     )
 
 
 def kernels_table(report: Report, limit: int) -> Table:
     """Returns the `limit` costliest kernels. Those that differ only in the number that ends their names share a row."""
 
-    def alike(each: KernelCost) -> tuple[str, str, str]:
-        place = "" if report.layout else PurePath(each.where).name
-        shape = each.shape or ()
+    def alike(kernel: KernelCost) -> tuple[str, str, str]:
+        place = "" if report.layout else PurePath(kernel.where).name
+        shape = kernel.shape or ()
         sizes = shape[1:] if shape and shape[0] == 1 else shape
         return (
-            " ".join(filter(None, [kernel_name(each.name), place])),
-            PHASES[each.phase],
+            " ".join(filter(None, [kernel_name(kernel.name), place])),
+            PHASES[kernel.phase],
             "×".join(map(str, sizes)),
         )
 
     def row(key: tuple[str, ...], kernels: list[KernelCost]) -> list[Cell]:
-        time_s = sum(each.time_s for each in kernels)
+        time_s = sum(kernel.time_s for kernel in kernels)
         return [
             *key,
-            _runs(sum(each.count for each in kernels)),
-            number(sum(each.flops for each in kernels), show_flops),
-            number(sum(each.bytes for each in kernels), show_bytes),
+            _runs(sum(kernel.count for kernel in kernels)),
+            number(sum(kernel.flops for kernel in kernels), show_flops),
+            number(sum(kernel.bytes for kernel in kernels), show_bytes),
             number(time_s, show_seconds),
             number(time_s / report.step_time_s, "{:.0%}".format),
             kernels[0].bound,
@@ -312,7 +314,7 @@ def fit(report: Report) -> str:
 
 def _of_capacity(report: Report) -> str:
     verdict = "fits" if report.fits else f"does not fit, {show_bytes(report.missing_bytes)} missing"
-    verdict += ", but that is too tight to be sure" * (report.fit == "tight")
+    verdict += ", but that is too tight to be sure" if report.fit == "tight" else ""
     return f"of {show_bytes(report.capacity_bytes)} usable: {verdict}"
 
 
@@ -323,7 +325,7 @@ def _tokens(report: Report) -> str:
 def stats(report: Report) -> list[Stat]:
     """Returns a report's four headline figures."""
     return [
-        Stat("Step time", "≥ " * report.lower_bound + show_seconds(report.step_time_s), likely(report)),
+        Stat("Step time", ("≥ " if report.lower_bound else "") + show_seconds(report.step_time_s), likely(report)),
         Stat("MFU", percent(report.mfu), _tokens(report)),
         Stat("Memory", show_bytes(report.memory_bytes), _of_capacity(report)),
         Stat("Bound by", report.bound, regime(report).removeprefix(f"{report.bound}-bound").strip(", ")),
@@ -332,7 +334,7 @@ def stats(report: Report) -> list[Stat]:
 
 def summary(report: Report) -> Fields:
     """Returns a report's figures, a line for each topic."""
-    at_least = "at least " * report.lower_bound
+    at_least = "at least " if report.lower_bound else ""
     time = show_seconds(report.step_time_s) + (f" ({likely(report)})" if likely(report) else "")
     full_overlap, no_overlap = show_seconds(report.full_overlap_s), show_seconds(report.no_overlap_s)
     bubble = report.time_s["bubble"] / report.step_time_s if report.step_time_s else 0
@@ -364,12 +366,12 @@ def _amounts(amounts: Mapping[str, float], show: Callable[[float], str]) -> str:
 def findings(report: Report) -> Notes:
     """Returns a report's findings, costliest first."""
     unseen = "Compile this layout to see what the compiler does with it." if report.source == "formula" else ""
-    notes = [Note(each.kind, each.message, each.where) for each in report.findings]
+    notes = [Note(finding.kind, finding.message, finding.where) for finding in report.findings]
     return Notes(title="Findings" if notes else "No findings.", caption=unseen, notes=notes)
 
 
 def _not_counted(report: Report) -> Table:
-    rows = dict.fromkeys((each.kind, each.name, each.where) for each in report.unknown)
+    rows = dict.fromkeys((unknown.kind, unknown.name, unknown.where) for unknown in report.unknown)
     return Table(
         title="Not counted", columns=[Column(name, wraps=True) for name in ("what", "name", "source")], rows=list(rows)
     )
@@ -417,7 +419,7 @@ def _charts(report: Report) -> list[Chart]:
 
 
 def _verdict(report: Report) -> str:
-    seconds = "at least " * report.lower_bound + show_seconds(report.step_time_s)
+    seconds = ("at least " if report.lower_bound else "") + show_seconds(report.step_time_s)
     fits = (
         "fits"
         if report.fits

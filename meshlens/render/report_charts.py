@@ -48,11 +48,11 @@ def time_split(reports: Sequence[Report], labels: Sequence[str], *, linked: bool
     unit, unit_s = time_unit(report.step_time_s for report in reports[:BARS_SHOWN])
 
     def cause(fill: Fill) -> Fill:
-        times = [max(each.time_s[fill.name], 0) / unit_s for each in reports]  # a zero bubble can round below it
+        times = [max(report.time_s[fill.name], 0) / unit_s for report in reports]  # a zero bubble can round below it
         return Fill(fill.name, fill.color, times, fill.hatched)
 
     def exposed(name: str, color: str, axes: list[str]) -> Fill:
-        times = [sum(each.exposed_by_axis_s.get(axis, 0) for axis in axes) / unit_s for each in reports]
+        times = [sum(report.exposed_by_axis_s.get(axis, 0) for axis in axes) / unit_s for report in reports]
         return Fill(name, color, times, hatched=color == SLATE)
 
     names = sorted({axis for report in reports for axis in report.exposed_by_axis_s})
@@ -65,7 +65,7 @@ def time_split(reports: Sequence[Report], labels: Sequence[str], *, linked: bool
     return Bars(
         title="Where the step's time goes",
         caption="An axis stands for its exposed communication. Overhead is waiting for hosts."
-        + SAMPLED * (linked and len(reports) > BARS_SHOWN),
+        + (SAMPLED if linked and len(reports) > BARS_SHOWN else ""),
         quantity="step time",
         unit=unit,
         labels=labels,
@@ -79,17 +79,17 @@ def memory_split(reports: Sequence[Report], labels: Sequence[str], *, linked: bo
     """Returns a bar for each report's memory, by part."""
     parts = dict.fromkeys(part for report in reports for part in report.memory)
     fills = [
-        Fill(part, PARTS[at % len(PARTS)], [each.memory.get(part, 0) / GB for each in reports])
+        Fill(part, PARTS[at % len(PARTS)], [report.memory.get(part, 0) / GB for report in reports])
         for at, part in enumerate(parts)
     ]
     capacities = [report.capacity_bytes / GB for report in reports]
     totals_gb = [report.memory_bytes / GB for report in reports]
     cut_at = 2 * max(*capacities, min(totals_gb))
-    cut = " The longest bars are cut off." * (max(totals_gb) > cut_at)
+    cut = " The longest bars are cut off." if max(totals_gb) > cut_at else ""
     return Bars(
         title="Memory on a GPU",
         caption=f"At the step's peak, on the stage that needs most.{cut}"
-        + SAMPLED * (linked and len(reports) > BARS_SHOWN),
+        + (SAMPLED if linked and len(reports) > BARS_SHOWN else ""),
         quantity="memory",
         unit="GB",
         labels=labels,
@@ -109,8 +109,8 @@ def traffic_charts(report: Report) -> list[Bars]:
 
 def _traffic(report: Report) -> Bars:
     total_s: dict[str, float] = defaultdict(float)
-    for each in report.collective_costs:
-        total_s["+".join(each.axes)] += each.time_s
+    for collective in report.collective_costs:
+        total_s["+".join(collective.axes)] += collective.time_s
     axes = sorted(total_s, key=lambda axis: -total_s[axis])
     exposed_s = [report.exposed_by_axis_s[axis] for axis in axes]
     hidden_s = [max(total_s[axis] - seconds, 0) for axis, seconds in zip(axes, exposed_s, strict=True)]
@@ -130,8 +130,8 @@ def _traffic(report: Report) -> Bars:
 
 
 def _phases(report: Report) -> Bars:
-    times = {phase: each for phase, each in report.phases.items() if each.kernels_s or each.network_s}
-    unit, unit_s = time_unit(max(each.kernels_s, each.network_s) for each in times.values())
+    times = {phase: times for phase, times in report.phases.items() if times.kernels_s or times.network_s}
+    unit, unit_s = time_unit(max(time.kernels_s, time.network_s) for time in times.values())
     return Bars(
         title="Kernels against the network",
         caption="A step is communication-bound when the network outlasts the forward or the backward kernels.",
@@ -139,8 +139,8 @@ def _phases(report: Report) -> Bars:
         unit=unit,
         labels=list(times),
         fills=[
-            Fill("kernels", BLUE, [each.kernels_s / unit_s for each in times.values()]),
-            Fill("busiest network", ORANGE, [each.network_s / unit_s for each in times.values()]),
+            Fill("kernels", BLUE, [time.kernels_s / unit_s for time in times.values()]),
+            Fill("busiest network", ORANGE, [time.network_s / unit_s for time in times.values()]),
         ],
         stacked=False,
     )
@@ -164,19 +164,19 @@ def _peak_flops(report: Report) -> float:
 def layouts_roofline(reports: Sequence[Report], labels: Sequence[str], drawn: Sequence[int] = ()) -> Curves:
     """Returns the chart of one job's layouts under the ceilings of HBM and of each network: all, or those `drawn`."""
     first = reports[0]
-    rates = {"HBM": first.cluster.gpu.hbm_bytes_per_s} | {each.name: each.bytes_per_s for each in first.network_loads}
+    rates = {"HBM": first.cluster.gpu.hbm_bytes_per_s} | {load.name: load.bytes_per_s for load in first.network_loads}
     points: dict[str, list[Point]] = {name: [] for name in rates}
     for at in drawn or range(len(reports)):
         report, label = reports[at], labels[at]
         flops = report.flops["matmul"] + report.flops["attention"]
-        moved = {"HBM": report.hbm_bytes} | {each.name: each.bytes for each in report.network_loads}
+        moved = {"HBM": report.hbm_bytes} | {load.name: load.bytes for load in report.network_loads}
         for name, size in moved.items():
             if size and flops:
                 x, y = flops / size, flops / report.step_time_s / TERA
                 tip = f"{label}\n{whole(x)} FLOPs a byte of {name} traffic\n{whole(y)} TFLOP/s, {regime(report)}"
                 points[name].append(Point(x, y, tip, hollow=not report.fits, layout=at))
     peak = _peak_flops(first)
-    x_axis, y_axis = _roofline_axes([point for each in points.values() for point in each], peak, list(rates.values()))
+    x_axis, y_axis = _roofline_axes([point for other in points.values() for point in other], peak, list(rates.values()))
     roofs, dots, named = [], [], math.inf
     for (name, rate), (color, marker) in zip(rates.items(), styles(), strict=False):
         apart = named / rate > (x_axis.high / x_axis.low) ** 0.12  # or else only the legend has room for its name
@@ -199,14 +199,16 @@ def layouts_roofline(reports: Sequence[Report], labels: Sequence[str], drawn: Se
 def kernels_roofline(report: Report) -> Curves:
     """Returns the chart of one layout's costliest kernels under the ceiling of HBM."""
     points: dict[str, list[Point]] = {kind: [] for kind in KINDS}
-    for each in report.kernel_costs[:KERNELS]:
+    for kernel in report.kernel_costs[:KERNELS]:
         # A kernel that only moves data would stretch the axes over decades that say nothing.
-        if each.bytes and each.time_s and each.flops / each.bytes >= LEAST_INTENSITY:
-            x, y = each.flops / each.bytes, each.flops / each.time_s / TERA
-            tip = f"{kernel_name(each.name)}\n{each.phase}, {show_seconds(each.time_s)} a step\n{whole(y)} TFLOP/s"
-            points[each.kind].append(Point(x, y, tip))
+        if kernel.bytes and kernel.time_s and kernel.flops / kernel.bytes >= LEAST_INTENSITY:
+            x, y = kernel.flops / kernel.bytes, kernel.flops / kernel.time_s / TERA
+            tip = (
+                f"{kernel_name(kernel.name)}\n{kernel.phase}, {show_seconds(kernel.time_s)} a step\n{whole(y)} TFLOP/s"
+            )
+            points[kernel.kind].append(Point(x, y, tip))
     peak, rate = _peak_flops(report), report.cluster.gpu.hbm_bytes_per_s
-    x_axis, y_axis = _roofline_axes([point for each in points.values() for point in each], peak, [rate])
+    x_axis, y_axis = _roofline_axes([point for other in points.values() for point in other], peak, [rate])
     dots = [
         Series(KINDS[kind], color, points[kind], marker=marker)
         for kind, (color, marker) in zip(KINDS, styles(), strict=False)
@@ -288,12 +290,12 @@ def mesh_picture(report: Report) -> Mesh:
     rows = f"Each row marks one group of {words.chip}s that talk along that axis."
     rows = rows if axes else f"No {words.chip} talks to another."
     if isinstance(placement, OnTorus):
-        groups = [_on_torus(axis, colors[axis], each, placement, cluster) for axis, each in axes.items()]
+        groups = [_on_torus(axis, colors[axis], strided, placement, cluster) for axis, strided in axes.items()]
         return Mesh(title="Mesh on the torus", caption=f"{_slices_text(cluster, report.gpus)}. {rows}", groups=groups)
     used = report.gpus_per_domain
     nodes = f"{counted(math.ceil(report.gpus / used), words.domain)} of {counted(cluster.domain, 'GPU')}"
     idle = f", of which the job uses {used}" if used < cluster.domain else ""
-    groups = [_on_nodes(axis, colors[axis], each, report) for axis, each in axes.items()]
+    groups = [_on_nodes(axis, colors[axis], strided, report) for axis, strided in axes.items()]
     return Mesh(title=f"Mesh on {words.domain}s", caption=f"{nodes}{idle}. {rows}", groups=groups)
 
 
@@ -319,7 +321,7 @@ def _lying(placement: OnTorus, groups: Strided) -> str:
         axis.name if members == axis.length else f"{axis.name} ({members:.3g} of {axis.length})"
         for axis, members, *_ in placement.lines(groups)
     ]
-    places = [f"across {slices:,.0f} slices"] * bool(slices > 1) + [f"on {' × '.join(taken)}"] * bool(taken)
+    places = ([f"across {slices:,.0f} slices"] if slices > 1 else []) + ([f"on {' × '.join(taken)}"] if taken else [])
     return " and ".join(places)
 
 
@@ -357,7 +359,7 @@ def _on_nodes(axis: str, color: str, groups: Strided, report: Report) -> Group:
         if (pods := len(np.unique(touched // (pod // cluster.domain)))) > 1:
             verdict += f", {pods:,} pods of {pod:,}"
     nodes = [(f"{words.domain} {node:,}", letters(node)) for node in drawn.tolist()]
-    more = f"+ {len(touched) - len(drawn):,} more" * (len(touched) > len(drawn))
+    more = f"+ {len(touched) - len(drawn):,} more" if len(touched) > len(drawn) else ""
     return Group(f"{axis}={groups.size}", color, verdict, crosses, nodes, more)
 
 

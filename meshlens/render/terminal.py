@@ -42,7 +42,7 @@ class Prose:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         lines = [self.bullet]
         words, half = _SPACE.split(self.text), options.max_width // 2
-        for piece in (each for word in words for each in (_SETTING.split(word) if len(word) > half else [word])):
+        for piece in (part for word in words for part in (_SETTING.split(word) if len(word) > half else [word])):
             if lines[-1] != self.bullet and cell_len(lines[-1] + piece.rstrip()) > options.max_width:
                 lines.append(" " * len(self.bullet))
             lines[-1] += piece
@@ -53,10 +53,10 @@ class _Table(Table):
     """In a narrow terminal, Rich would squeeze the column that wraps to a few letters, and then cut figures short."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        whole, wrapping = ([each for each in self.columns if each.no_wrap == flag] for flag in (True, False))
+        whole, wrapping = ([column for column in self.columns if column.no_wrap == flag] for flag in (True, False))
         text_width = sum(map(_widest, whole))
         needed = (
-            text_width + sum(min(_NARROWEST_COLUMN, _widest(each)) for each in wrapping) + 2 * len(self.columns) - 2
+            text_width + sum(min(_NARROWEST_COLUMN, _widest(column)) for column in wrapping) + 2 * len(self.columns) - 2
         )
         if needed <= options.max_width or not whole or len(wrapping) > 1:
             yield from super().__rich_console__(console, options.update_width(max(needed, options.max_width)))
@@ -69,7 +69,7 @@ class _Table(Table):
         lines = console.render_lines(rest, options.update_width(width), pad=False, new_lines=True)
         heading = len(lines) - self.row_count
         yield from chain.from_iterable(lines[:heading])
-        for line, *texts in zip(lines[heading:], *(each.cells for each in wrapping), strict=True):
+        for line, *texts in zip(lines[heading:], *(column.cells for column in wrapping), strict=True):
             yield from line
             yield from (Prose(str(text), "dim", " " * 7) for text in texts if text)
 
@@ -113,7 +113,9 @@ def parts(view: blocks.View) -> Iterator[RenderableType]:
 def draw_table(block: blocks.Table) -> Table:
     """Returns the Rich table for a table block."""
     columns, rows = block.shortened()
-    drawn = table(block.title, [(">" if each.right else "" if each.wraps else "<") + each.name for each in columns], [])
+    drawn = table(
+        block.title, [(">" if column.right else "" if column.wraps else "<") + column.name for column in columns], []
+    )
     for column, described in zip(drawn.columns, columns, strict=True):
         column.max_width = described.widest
     for at, row in enumerate(rows):

@@ -46,7 +46,7 @@ class Load:
     @cached_property
     def seconds(self) -> float:
         """The seconds that it adds to the step."""
-        return self.kernels_s + sum(each.exposed_s for each in self.traffic.values())
+        return self.kernels_s + sum(traffic.exposed_s for traffic in self.traffic.values())
 
 
 Loads = dict[tuple[str, str], Load]  # by part and phase
@@ -67,11 +67,13 @@ def gather_loads(price: Price) -> Loads:
             for half in ("input gradients", "weight gradients")[: 1 + deferrable]:
                 loads[kernel.part, half].kernels[name] += seconds / (1 + deferrable)
 
-    for each, run_s, exposed_s in zip(price.ledger.collectives, price.collective_s, price.exposed_s, strict=True):
-        traffic = loads[each.part, phase_of(each)].traffic["+".join(each.axes) or "other GPUs", each.kind]
-        traffic.hidden_s += max(float(run_s * each.count) - exposed_s, 0)
+    for collective, run_s, exposed_s in zip(price.ledger.collectives, price.collective_s, price.exposed_s, strict=True):
+        traffic = loads[collective.part, phase_of(collective)].traffic[
+            "+".join(collective.axes) or "other GPUs", collective.kind
+        ]
+        traffic.hidden_s += max(float(run_s * collective.count) - exposed_s, 0)
         traffic.exposed_s += exposed_s
-        traffic.bytes += float(each.bytes * each.count)
+        traffic.bytes += float(collective.bytes * collective.count)
     _add_host_copies(price, loads)
     for part in ("embed", "layers", "head"):
         loads[part, "input gradients"].traffic = loads[part, "backward"].traffic
@@ -84,7 +86,9 @@ def _add_host_copies(price: Price, loads: Loads) -> None:
         busiest = max((loads[part, phase] for part in ("layers", "step")), key=lambda load: load.kernels_s)
         copies = busiest.traffic[HOST_LINK, "copy"]
         copies.hidden_s = min(float(seconds), busiest.kernels_s)
-        copies.bytes = sum(float(each.bytes * each.count) for each in price.ledger.transfers if phase_of(each) == phase)
+        copies.bytes = sum(
+            float(transfer.bytes * transfer.count) for transfer in price.ledger.transfers if phase_of(transfer) == phase
+        )
 
 
 # The order in which each stage of a pipeline runs its passes, and when each can start.
@@ -131,22 +135,24 @@ def laps(pipeline: Pipeline, stage: int) -> list[Pass]:
 def _one_forward_one_backward(pipeline: Pipeline, stage: int) -> list[Pass]:
     """arXiv:2104.04473, figure 4."""
     stages, virtual, forward = pipeline.stages, pipeline.virtual, laps(pipeline, stage)
-    backward = [Pass("backward", each.microbatch, (virtual - 1) * stages - each.chunk + 2 * stage) for each in forward]
+    backward = [
+        Pass("backward", ahead.microbatch, (virtual - 1) * stages - ahead.chunk + 2 * stage) for ahead in forward
+    ]
     later = stages - 1 - stage
     warm_up = min(2 * later + (virtual - 1) * stages if virtual > 1 else later, len(forward))
-    steady = [each for pair in zip(forward[warm_up:], backward, strict=False) for each in pair]
+    steady = [stage_pass for pair in zip(forward[warm_up:], backward, strict=False) for stage_pass in pair]
     return forward[:warm_up] + steady + backward[len(forward) - warm_up :]
 
 
 def _deferring_weights(passes: list[Pass], stage: int) -> Iterator[Pass]:
     """ZB-H1 (arXiv:2401.10241): stage n keeps n weight gradients back, to fill its wait at the end."""
     deferred: deque[Pass] = deque()
-    for each in passes:
-        if each.phase == "forward":
-            yield each
+    for step in passes:
+        if step.phase == "forward":
+            yield step
             continue
-        yield each._replace(phase="input gradients")
-        deferred.append(each._replace(phase="weight gradients"))
+        yield step._replace(phase="input gradients")
+        deferred.append(step._replace(phase="weight gradients"))
         if len(deferred) > stage:
             yield deferred.popleft()
     yield from deferred
@@ -176,15 +182,15 @@ def _dualpipe(pipeline: Pipeline, stage: int) -> Iterator[Pass]:
         flow = int(letter.isupper() == (stage > mirror))
         phase = {"f": "forward", "p": "forward", "b": "backward", "i": "input gradients"}[letter.lower()]
         microbatch = next(counters[phase == "forward", flow])
-        yield (each := Pass(phase, microbatch, mirror if flow else stage, paired=letter in "Pp"))
+        yield (stage_pass := Pass(phase, microbatch, mirror if flow else stage, paired=letter in "Pp"))
         if phase == "input gradients":
-            deferred.append(each._replace(phase="weight gradients"))
+            deferred.append(stage_pass._replace(phase="weight gradients"))
 
 
 def simulate(orders: list[list[Pass]], seconds: Callable[[Pass], float]) -> list[list[TimedPass]]:
     """Starts each pass as soon as its stage is free and the neighbouring chunk has handed over."""
     runs: list[list[TimedPass]] = [[] for _ in orders]
-    last_chunk = max(each.chunk for passes in orders for each in passes)
+    last_chunk = max(step.chunk for passes in orders for step in passes)
     handed_s: dict[Pass, float] = {}
     waiting: dict[Pass, int] = {}
     free = list(range(len(orders)))
@@ -193,13 +199,13 @@ def simulate(orders: list[list[Pass]], seconds: Callable[[Pass], float]) -> list
         passes, done = orders[stage], runs[stage]
         while (at := len(done)) < len(passes):
             together = passes[at : at + 1 + passes[at].paired]
-            needs = [needed for each in together if (needed := _input(each, last_chunk))]
+            needs = [needed for member in together if (needed := _input(member, last_chunk))]
             if missing := [needed for needed in needs if needed not in handed_s]:
                 waiting[missing[0]] = stage
                 break
             now_s = max([done[-1].end_s if done else 0.0, *(handed_s[needed] for needed in needs)])
-            for each in together:
-                done.append(TimedPass(each, now_s, now_s := now_s + seconds(each)))
+            for stage_pass in together:
+                done.append(TimedPass(stage_pass, now_s, now_s := now_s + seconds(stage_pass)))
             for output in map(_output, together):
                 handed_s[output] = now_s
                 free += [waiting.pop(output)] if output in waiting else []
@@ -207,15 +213,21 @@ def simulate(orders: list[list[Pass]], seconds: Callable[[Pass], float]) -> list
     return runs
 
 
-def _output(each: Pass) -> Pass:
-    return Pass("backward" if each.phase == "input gradients" else each.phase, each.microbatch, each.chunk)
+def _output(stage_pass: Pass) -> Pass:
+    return Pass(
+        "backward" if stage_pass.phase == "input gradients" else stage_pass.phase,
+        stage_pass.microbatch,
+        stage_pass.chunk,
+    )
 
 
-def _input(each: Pass, last_chunk: int) -> Pass | None:
+def _input(stage_pass: Pass, last_chunk: int) -> Pass | None:
     """The pass of another chunk that this one needs. What it needs of its own chunk, the order has seen to."""
-    chunk = each.chunk + (-1 if each.phase == "forward" else 1)
+    chunk = stage_pass.chunk + (-1 if stage_pass.phase == "forward" else 1)
     return (
-        _output(each._replace(chunk=chunk)) if each.phase != "weight gradients" and 0 <= chunk <= last_chunk else None
+        _output(stage_pass._replace(chunk=chunk))
+        if stage_pass.phase != "weight gradients" and 0 <= chunk <= last_chunk
+        else None
     )
 
 
@@ -282,7 +294,7 @@ class Timeline:
         pipeline = self.pipeline
         layers = ceil_div(pipeline.layers, pipeline.stages * pipeline.virtual)
         forward = [laps(self.drawn, stage) for stage in range(pipeline.stages)]
-        backward = [[each._replace(phase="backward") for each in reversed(passes)] for passes in forward]
+        backward = [[step._replace(phase="backward") for step in reversed(passes)] for passes in forward]
 
         def tick(phase: str, _chunk: int) -> Pieces:
             return (Piece("layers", phase, 1 / ticks(pipeline), layers),)
@@ -301,7 +313,11 @@ class Timeline:
         def pieces(phase: str, chunk: int) -> Pieces:
             layers = [Piece("layers", phase, end_share * sizes[chunk] / pipeline.layers, sizes[chunk])]
             embed, head = [Piece("embed", phase, end_share)], [Piece("head", phase, end_share)]
-            through = embed * (chunk == 0) + layers * (sizes[chunk] > 0) + head * (chunk == len(sizes) - 1)
+            through = (
+                (embed if chunk == 0 else [])
+                + (layers if sizes[chunk] > 0 else [])
+                + (head if chunk == len(sizes) - 1 else [])
+            )
             return tuple(through if phase == "forward" else reversed(through))
 
         stages = self._played([order(self.drawn, stage) for stage in range(pipeline.stages)], pieces)
@@ -321,10 +337,10 @@ class Timeline:
     def _played(self, orders: list[list[Pass]], pieces: Callable[[str, int], Pieces]) -> list[list[Span]]:
         """The passes from time zero. Microbatches that are not drawn join them as one block, in the steady state."""
         pieces = cache(pieces)
-        runs = simulate(orders, lambda each: self.seconds(pieces(each.phase, each.chunk)))
+        runs = simulate(orders, lambda stage_pass: self.seconds(pieces(stage_pass.phase, stage_pass.chunk)))
         skipped = self.pipeline.microbatches - self.drawn.microbatches
         share = skipped / self.drawn.microbatches
-        folds = [_summed([pieces(each.phase, each.chunk) for each in passes], share) for passes in orders]
+        folds = [_summed([pieces(step.phase, step.chunk) for step in passes], share) for passes in orders]
         cut_s, gap_s = max(stage[-1].end_s for stage in runs) / 2, max(map(self.seconds, folds))
         counts_down = orders[0][0].microbatch > 0
 
@@ -359,9 +375,9 @@ def _split(amount: int, parts: int) -> list[int]:
 
 def _drawn_microbatches(pipeline: Pipeline) -> int:
     """Whole pairs of rounds, which every schedule accepts and which reach its steady state."""
-    each, rounds = 3 * pipeline.virtual, 2 * pipeline.stages
-    drawn = min(pipeline.microbatches, max(PASSES_PER_STAGE // (each * rounds), 1) * rounds)
-    if drawn * each * pipeline.stages > MAX_PASSES:
+    per_stage, rounds = 3 * pipeline.virtual, 2 * pipeline.stages
+    drawn = min(pipeline.microbatches, max(PASSES_PER_STAGE // (per_stage * rounds), 1) * rounds)
+    if drawn * per_stage * pipeline.stages > MAX_PASSES:
         raise InputError(
             f"A timeline of {pipeline.stages * pipeline.virtual:,} chunks on {pipeline.stages:,} stages is past the "
             f"limit of {MAX_PASSES:,} passes. Trace a layout with a smaller pp or virtual."

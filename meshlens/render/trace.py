@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from meshlens.roofline.report import Report
@@ -65,7 +66,7 @@ def _kernels(load: Load, now_s: float, scale: float) -> Iterator[Slice]:
     costliest = sorted(load.kernels, key=load.kernels.__getitem__)[-NAMED_KERNELS:]
     named = [(name, seconds) for name, seconds in load.kernels.items() if name in costliest]
     rest = [("other kernels", load.kernels_s - sum(seconds for _, seconds in named))]
-    for name, seconds in named + rest * (len(named) < len(load.kernels)):
+    for name, seconds in named + (rest if len(named) < len(load.kernels) else []):
         yield Slice("kernels", name, now_s, now_s := now_s + seconds * scale)
 
 
@@ -130,8 +131,8 @@ def _events(pid: int, process: str, slices: list[Slice], step_time_s: float) -> 
     yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": process}}
     yield {"ph": "M", "pid": pid, "name": "process_sort_index", "args": {"sort_index": pid}}
     tracks: dict[str, list[Slice]] = defaultdict(list, {track: [] for track in FIRST_TRACKS})
-    for each in slices:
-        tracks[each.track].append(each)
+    for piece in slices:
+        tracks[piece.track].append(piece)
     lanes = [
         (f"{track} ({number + 1})" if number else track, lane)
         for track, held in tracks.items()
@@ -141,20 +142,20 @@ def _events(pid: int, process: str, slices: list[Slice], step_time_s: float) -> 
     for tid, (track, lane) in enumerate(lanes, 10_000 * pid + 1):
         yield {"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": track}}
         yield {"ph": "M", "pid": pid, "tid": tid, "name": "thread_sort_index", "args": {"sort_index": tid}}
-        for start_ns, end_ns, each in lane:
+        for start_ns, end_ns, piece in lane:
             times = {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
-            moved = {"args": {"bytes": round(each.bytes)}} if each.bytes else {}
-            yield {"ph": "X", "pid": pid, "tid": tid, "name": each.name} | times | moved
+            moved = {"args": {"bytes": round(piece.bytes)}} if piece.bytes else {}
+            yield {"ph": "X", "pid": pid, "tid": tid, "name": piece.name} | times | moved
 
 
 def _lanes(slices: list[Slice], step_time_s: float) -> list[list[tuple[int, int, Slice]]]:
     """Perfetto drops slices that overlap on a track, so collectives in flight together get a lane each."""
     lanes: list[list[tuple[int, int, Slice]]] = []
-    for each in sorted(slices, key=lambda each: each.start_s):
-        start_ns, end_ns = (round(min(max(time_s, 0), step_time_s) * 1e9) for time_s in (each.start_s, each.end_s))
+    for piece in sorted(slices, key=attrgetter("start_s")):
+        start_ns, end_ns = (round(min(max(time_s, 0), step_time_s) * 1e9) for time_s in (piece.start_s, piece.end_s))
         lane = next((lane for lane in lanes if lane[-1][1] <= start_ns + 1), [])  # neighbours may round apart
         start_ns = max(start_ns, lane[-1][1]) if lane else start_ns
         if end_ns > start_ns:
             lanes += [] if lane else [lane]
-            lane.append((start_ns, end_ns, each))
+            lane.append((start_ns, end_ns, piece))
     return lanes

@@ -25,7 +25,7 @@ def printable(text: object) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Writes a count with its noun, as in `1 layout` or `1,024 layouts`."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'s' if number != 1 else ''}"
 
 
 def listed(items: Sequence[str], between: str = ", ") -> str:
@@ -80,7 +80,7 @@ def regime(report: Bounded) -> str:
     if report.bound_axis:
         return f"{report.bound}-bound on {report.bound_axis}"
     waits = f" in its kernels, but waits longer than they run for exposed {report.waits_on} traffic"
-    return f"{report.bound}-bound" + waits * bool(report.waits_on)
+    return f"{report.bound}-bound" + (waits if report.waits_on else "")
 
 
 def model_text(model: Model) -> str:

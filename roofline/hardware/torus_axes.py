@@ -35,7 +35,7 @@ def show_shape(shape: Shape) -> str:
 def factorings(count: int, limits: Shape) -> Iterator[Shape]:
     """Yields every way to write `count` as a product with one factor for each of `limits`, which it divides."""
     if not limits:
-        yield from [()] * (count == 1)
+        yield from ([()] if count == 1 else [])
         return
     for factor in _divisors(math.gcd(count, limits[0])):
         yield from ((factor, *rest) for rest in factorings(count // factor, limits[1:]))

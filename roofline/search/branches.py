@@ -76,7 +76,7 @@ def _least_time_s(scorer: Scorer, ledger: Ledger) -> Amount:
     # With full overlap, work that hides behind the network is free, and can even out the stages and so save time.
     never_waiting = replace(ledger, pipeline=replace(ledger.pipeline, schedule="gpipe"))
     return np.maximum(
-        *(scorer.target.price(each).step_time_s for each in (never_waiting, replace(ledger, collectives=())))
+        *(scorer.target.price(other).step_time_s for other in (never_waiting, replace(ledger, collectives=())))
     )
 
 
@@ -105,7 +105,9 @@ def _extreme_virtuals(scorer: Scorer, layouts: Layout) -> Amount:
 
 def _least_state(scorer: Scorer, layouts: Layout, dimensions: int) -> Ledger:
     """It holds weights, gradients and the optimizer's state alone, with a dimension for the ways to offload those."""
-    offloads = {each.replace("activations", "").strip("+") or "none" for each in np.ravel(layouts.offload).tolist()}
+    offloads = {
+        offload.replace("activations", "").strip("+") or "none" for offload in np.ravel(layouts.offload).tolist()
+    }
     along_their_own: Amount = np.reshape(sorted(offloads), (-1, *[1] * dimensions))
     unpadded = replace(layouts, virtual=1, offload=along_their_own, remat="full", microbatch=1, loss_chunks=1)
     ledger = held_ledger(scorer.job, unpadded, scorer.target.stack)
@@ -113,8 +115,10 @@ def _least_state(scorer: Scorer, layouts: Layout, dimensions: int) -> Ledger:
 
 
 def _least_of_each(entries: tuple[W, ...], dimensions: int, *amounts: str) -> tuple[W, ...]:
-    lowest = (each.changed(**{name: _least(getattr(each, name), dimensions) for name in amounts}) for each in entries)
-    return tuple(each for each in lowest if np.count_nonzero(each.count))
+    lowest = (
+        entry.changed(**{name: _least(getattr(entry, name), dimensions) for name in amounts}) for entry in entries
+    )
+    return tuple(least for least in lowest if np.count_nonzero(least.count))
 
 
 def _least(amount: Amount, dimensions: int) -> Amount:
@@ -202,9 +206,10 @@ def cells_of(blocks: list[Block], gpus: int) -> tuple[Layout, np.ndarray, np.nda
         np.ravel_multi_index([np.searchsorted(factors, getattr(block.grid.layouts, key)) for key in keys], digits)
         for block in blocks
     ]
-    known = np.array(sorted({code for each in codes for code in each.ravel().tolist()}), int)
+    known = np.array(sorted({code for other in codes for code in other.ravel().tolist()}), int)
     numbers = (
-        _at(block.places, known.searchsorted(each), block.grid) for block, each in zip(blocks, codes, strict=True)
+        _at(block.places, known.searchsorted(block_codes), block.grid)
+        for block, block_codes in zip(blocks, codes, strict=True)
     )
     cell = np.concatenate([np.zeros(0, int), *numbers])
     used = np.bincount(cell, minlength=known.size) > 0
@@ -239,7 +244,7 @@ class Priced(NamedTuple):
         index = np.unravel_index(places, self.scores.shape)
         keys, times, memory = np.broadcast_to(keys, self.scores.shape)[index], self.scores[index], self.memory[index]
         best = first_of_each(keys, times)
-        columns = (each[best].tolist() for each in (keys, times, memory, places))
+        columns = (column[best].tolist() for column in (keys, times, memory, places))
         return [(key, time_s, held, self.grid, place) for key, time_s, held, place in zip(*columns, strict=True)]
 
 
@@ -261,12 +266,12 @@ class Frontier:
     def choices(self, winners_cell: int) -> list[Choice]:
         """Returns layouts that fit, from the winner on, each slower and smaller than the one before."""
         found = []
-        for each in self._priced:
-            steps = (each.memory * (MEMORY_STEPS / self._capacity_bytes)).astype(int)
-            rows = (each.cells == winners_cell) | self._ties(_best_of_rows(each.scores))
-            found += each.fastest(steps, rows & (each.scores < SLOWEST * self._winner_s))
+        for priced in self._priced:
+            steps = (priced.memory * (MEMORY_STEPS / self._capacity_bytes)).astype(int)
+            rows = (priced.cells == winners_cell) | self._ties(_best_of_rows(priced.scores))
+            found += priced.fastest(steps, rows & (priced.scores < SLOWEST * self._winner_s))
         kept: list[tuple[int, float, float, Grid, int]] = []
-        for point in sorted(found, key=lambda each: each[1:3]):
+        for point in sorted(found, key=lambda candidate: candidate[1:3]):
             if not kept or point[0] < kept[-1][0]:
                 kept.append(point)
         return [Choice(grid.layout(place), time_s, held, True) for _, time_s, held, grid, place in kept]
@@ -274,10 +279,10 @@ class Frontier:
     def ties(self, within: float, most_bytes: float, wanted: Callable[[Layout], Amount]) -> list[Choice]:
         """Returns the fastest `wanted` layout of each mesh that ties with the winner in at most so much memory."""
         best: dict[tuple[int, ...], Choice] = {}
-        for each in self._priced:
-            tying = (each.scores <= self._winner_s * (1 + min(within, NEARBY))) & (each.memory <= most_bytes)
-            rows = np.arange(len(each.grid))
-            for row, time_s, held, grid, place in each.fastest(rows, tying & wanted(each.grid.layouts)):
+        for priced in self._priced:
+            tying = (priced.scores <= self._winner_s * (1 + min(within, NEARBY))) & (priced.memory <= most_bytes)
+            rows = np.arange(len(priced.grid))
+            for row, time_s, held, grid, place in priced.fastest(rows, tying & wanted(priced.grid.layouts)):
                 mesh = tuple(grid.rows[axis][row] for axis in AXES)
                 if mesh not in best or time_s < best[mesh].step_time_s:
                     best[mesh] = Choice(grid.layout(place), time_s, held, True)
@@ -385,7 +390,7 @@ class Branches:
             grid = whole.take(piece)
             price = self._scorer.price(grid.layouts)
             capacity = self._scorer.target.capacity_bytes(price)
-            times, memory = (np.broadcast_to(each, grid.shape) for each in (price.step_time_s, price.memory_bytes))
+            times, memory = (np.broadcast_to(figure, grid.shape) for figure in (price.step_time_s, price.memory_bytes))
             found = np.where(layouts.space.runs(layouts.job, grid.layouts), scores(times, memory, capacity), np.inf)
             cells = self.cell[branches[piece]]
             self._keep_best(grid, cells, found, times, memory)
@@ -401,5 +406,5 @@ class Branches:
         self.score[cells[rows]] = lowest[rows]
         places = by_row[:, rows].argmin(axis=0) * len(grid) + rows
         index = np.unravel_index(places, grid.shape)
-        columns = (each.tolist() for each in (cells[rows], places, times[index], memory[index]))
+        columns = (column.tolist() for column in (cells[rows], places, times[index], memory[index]))
         self._best |= {cell: _Best(grid, *best) for cell, *best in zip(*columns, strict=True)}

@@ -43,7 +43,7 @@ def compare_with_book(
     cluster, job, remat = load_cluster(cluster), Job(model, 1, seq_len), parse_setting("remat", remat)
     chapter: TpuChapter | GpuChapter = TpuChapter(cluster) if cluster.topology.kind == "torus" else GpuChapter(cluster)
     mlp = _compile_mlp([*chapter.compared, *chapter.placed], cache)
-    fitted = [each for mesh in chapter.compared if (each := _with_tp_that_divides(mesh, job))]
+    fitted = [layout for mesh in chapter.compared if (layout := _with_tp_that_divides(mesh, job))]
     real, failures = _compile_model([*fitted, *chapter.also_of_model], job, remat, cache, progress)
     no_tp = f"No degree of TP divides {model.name}, so TP is shown for the book's MLP alone."
     comparisons = [_comparison(mlp[mesh][0], MLP) for mesh in chapter.compared]
@@ -52,7 +52,7 @@ def compare_with_book(
         comparisons=tuple(comparisons),
         crossovers=tuple(chapter.crossovers(mlp, real)),
         estimates=tuple(chapter.estimates(model, cluster, seq_len=seq_len)),
-        notes=(*chapter.notes, *[no_tp] * (len(fitted) < len(chapter.compared)), *failures),
+        notes=(*chapter.notes, *([no_tp] if len(fitted) < len(chapter.compared) else []), *failures),
         model=model,
         cluster=cluster,
         seq_len=seq_len,

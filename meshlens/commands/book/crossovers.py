@@ -77,7 +77,7 @@ def best_fsdp(layer: LayerCounts, cluster: Cluster, tokens: int) -> float:
 
 def _price(layer: LayerCounts, cluster: Cluster, *, tp: bool) -> Price:
     """With the traffic of TP alone, or all the rest."""
-    collectives = tuple(each for each in layer.ledger.collectives if (each.axes == ("tp",)) == tp)
+    collectives = tuple(collective for collective in layer.ledger.collectives if (collective.axes == ("tp",)) == tp)
     return build_report(replace(layer.ledger, collectives=collectives), cluster, ideal=True).price
 
 
@@ -88,7 +88,11 @@ def by_the_book(layout: Layout, cluster: Cluster) -> tuple[float, float, str]:
     scale_out_alone = book.critical_batch_limit(cluster, across=True) * (1 - 1 / nodes)
     nvlink_bound = across and book.critical_batch(cluster, layout.gpus) > 1.001 * scale_out_alone
     within = cluster.words.within
-    note = f"The book's figure counts the scale-out link alone, but here {within} is the slower level." * nvlink_bound
+    note = (
+        f"The book's figure counts the scale-out link alone, but here {within} is the slower level."
+        if nvlink_bound
+        else ""
+    )
     if layout.tp == layout.gpus:
         quoted = book.largest_tp_limit(cluster, book.D_FF, across=across) + cluster.domain * pair
         return quoted, book.largest_tp(cluster, book.D_FF, layout.gpus), note
@@ -132,7 +136,7 @@ class GpuChapter:
             yield Crossover(
                 strategy=strategy(mesh),
                 quantity=quantity(mesh),
-                placement=f"{nodes} {self.domain_word}{'s' * (nodes > 1)}",
+                placement=f"{nodes} {self.domain_word}{'s' if nodes > 1 else ''}",
                 gpus=mesh.gpus,
                 quoted=quoted,
                 book=exact,

@@ -85,10 +85,12 @@ def beside_the_book(step: Pass, compiled: Ledger, cluster: Cluster) -> Decoding:
 def _least_tp(service: Service, cluster: Cluster) -> Layout:
     """The least tensor parallelism that holds the busy batch, or else the most that the model allows."""
     counts = (2**power for power in range(WIDEST_TP.bit_length()))
-    every = (each for count in counts for each in every_layout(service.model, count))
-    layouts = [each for each in every if each.gpus == each.tp and each.ep == 1]
+    every = (layout for count in counts for layout in every_layout(service.model, count))
+    layouts = [layout for layout in every if layout.gpus == layout.tp and layout.ep == 1]
     capacity_bytes = Platform(cluster).budget_bytes
-    return next((each for each in layouts if most_sequences(service, each, capacity_bytes) >= BUSY_BATCH), layouts[-1])
+    return next(
+        (layout for layout in layouts if most_sequences(service, layout, capacity_bytes) >= BUSY_BATCH), layouts[-1]
+    )
 
 
 # Compiles the decode steps that are set beside the scaling book's formula.
@@ -98,6 +100,8 @@ def compare_decoding(model: Model, cluster: Cluster, context: int, *, cache: boo
     """Returns a comparison for each of the book's regimes of decoding, and a note for any that did not compile."""
     passes = decode_passes(model, cluster, context)
     ledgers = dict(compile_passes(passes, cache=cache))
-    compared = [beside_the_book(step, each, cluster) for step in passes if not isinstance(each := ledgers[step], str)]
-    failures = dict.fromkeys(each for each in ledgers.values() if isinstance(each, str))
+    compared = [
+        beside_the_book(step, ledger, cluster) for step in passes if not isinstance(ledger := ledgers[step], str)
+    ]
+    failures = dict.fromkeys(other for other in ledgers.values() if isinstance(other, str))
     return compared, [f"A decode step of {model.name} was not compiled: {failure}" for failure in failures]

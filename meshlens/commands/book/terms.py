@@ -87,12 +87,16 @@ class LayerCounts:
         return _term(name, "bytes", "4 B D (Y − 1) / (X Y)", block, sent, sizes)
 
     def _flops(self, phases: Iterable[str]) -> float:
-        kernels = (each for each in self.ledger.kernels if each.kind != "other" and each.phase in phases)
-        return sum(each.flops * each.count for each in kernels) / self._layers
+        kernels = (kernel for kernel in self.ledger.kernels if kernel.kind != "other" and kernel.phase in phases)
+        return sum(kernel.flops * kernel.count for kernel in kernels) / self._layers
 
     def _sent(self, phases: Iterable[str], *, tp: bool) -> float:
-        chosen = (each for each in self.ledger.collectives if each.phase in phases and (each.axes == ("tp",)) == tp)
-        return sum(each.sent_bytes * each.count for each in chosen) / self._layers
+        chosen = (
+            collective
+            for collective in self.ledger.collectives
+            if collective.phase in phases and (collective.axes == ("tp",)) == tp
+        )
+        return sum(collective.sent_bytes * collective.count for collective in chosen) / self._layers
 
 
 def book_width(model: Model) -> int:
@@ -117,5 +121,5 @@ def _term(
     name: str, unit: Literal["flops", "bytes"], formula: str, book: float, compiled: float, sizes: dict[str, float]
 ) -> Term:
     differences = tuple(Difference(cause, size) for cause, size in sizes.items() if abs(size) >= 1)
-    remainder = round(compiled - book - sum(each.size for each in differences))
+    remainder = round(compiled - book - sum(difference.size for difference in differences))
     return Term(name, unit, formula, book, compiled, differences, remainder)

@@ -80,7 +80,7 @@ def mlp_table(comparisons: Sequence[Comparison]) -> Table:
         gap = Number(_share(term.remainder, term), term.remainder)
         return [_name(term), term.formula, *_counts(term), gap]
 
-    groups = {_heading(each): [row(term) for term in each.terms] for each in comparisons}
+    groups = {_heading(comparison): [row(term) for term in comparison.terms] for comparison in comparisons}
     return _grouped("The book's own two-matrix MLP", ["term", "formula", "book", "compiled", "gap"], groups)
 
 
@@ -93,7 +93,10 @@ def model_table(comparisons: Sequence[Comparison], title: str) -> Table:
         earlier = first_seen.setdefault(named, strategy)
         return [_name(term), *_counts(term), named if earlier == strategy else f"as for {earlier}"]
 
-    groups = {_heading(each): [row(term, each.strategy) for term in each.terms] for each in comparisons}
+    groups = {
+        _heading(comparison): [row(term, comparison.strategy) for term in comparison.terms]
+        for comparison in comparisons
+    }
     differences = Column("differences, against the book's figure", wraps=True)
     return _grouped(title, ["term", "book", "compiled", differences], groups)
 
@@ -106,9 +109,14 @@ def crossover_tables(crossovers: Sequence[Crossover], model: str, chip: str) -> 
     columns: list[str | Column] = ["strategy", "on", f"{chip}s", "book's rule", "its formula", "its MLP, compiled"]
     for name, quantity in QUANTITIES.items():
         rows: Rows = [
-            [each.strategy, notes.mark(each.placement, each.note), number(each.gpus), *_ways(each, quantity.digits)]
-            for each in crossovers
-            if each.quantity == name
+            [
+                crossover.strategy,
+                notes.mark(crossover.placement, crossover.note),
+                number(crossover.gpus),
+                *_ways(crossover, quantity.digits),
+            ]
+            for crossover in crossovers
+            if crossover.quantity == name
         ]
         if rows:
             title = f"{quantity.title}: {quantity.unit.format(chip=chip)} {quantity.meaning}"
@@ -120,8 +128,11 @@ def estimate_table(estimates: Sequence[Estimate]) -> Iterator[Block]:
     """Yields the table of the answers that come from a formula alone, then its footnotes."""
     notes = _Footnotes()
     groups: dict[str, Rows] = {
-        topic: [[f"  {each.quantity}", each.formula, notes.mark(_value(each), each.note)] for each in group]
-        for topic, group in groupby(estimates, key=lambda each: each.topic)
+        topic: [
+            [f"  {estimate.quantity}", estimate.formula, notes.mark(_value(estimate), estimate.note)]
+            for estimate in group
+        ]
+        for topic, group in groupby(estimates, key=lambda estimate: estimate.topic)
     }
     columns: list[str | Column] = ["quantity", "formula", Column("answer", wraps=True)]
     yield _grouped("The book's other formulas, not compiled", columns, groups)
@@ -130,7 +141,7 @@ def estimate_table(estimates: Sequence[Estimate]) -> Iterator[Block]:
 
 def differences_text(term: Term) -> str:
     """Names what lies between the book's count and the compiled one, each as a share of the book's."""
-    sizes = {each.name: each.size for each in term.differences} | {"unexplained": term.remainder}
+    sizes = {difference.name: difference.size for difference in term.differences} | {"unexplained": term.remainder}
     named = [f"{name} {_share(size, term)}" for name, size in sizes.items() if abs(size) >= NOTICEABLE * term.book]
     return "; ".join(named) or "none"
 
@@ -202,28 +213,28 @@ def crossovers(found: Sequence[Crossover], model: str, chip: str) -> Iterator[Ba
         "model": (f"{model}, compiled", ORANGE),
     }
     for name, quantity in QUANTITIES.items():
-        if own := [each for each in found if each.quantity == name]:
+        if own := [crossover for crossover in found if crossover.quantity == name]:
             unit = quantity.unit.format(chip=chip)
             yield Bars(
                 title=quantity.title,
                 caption=f"The {unit} {quantity.meaning}.",
                 quantity=name,
                 unit=unit,
-                labels=[f"{each.strategy}, {each.placement}" for each in own],
-                fills=[Fill(*sides[side], [getattr(each, side) or 0 for each in own]) for side in sides],
+                labels=[f"{crossover.strategy}, {crossover.placement}" for crossover in own],
+                fills=[Fill(*sides[side], [getattr(crossover, side) or 0 for crossover in own]) for side in sides],
                 stacked=False,
             )
 
 
 def differences(comparisons: Sequence[Comparison]) -> Iterator[Bars]:
     """Yields a chart of one model's counts as multiples of the book's, if the model was compiled."""
-    terms = [(each.strategy, term) for each in comparisons for term in each.terms if term.book]
+    terms = [(comparison.strategy, term) for comparison in comparisons for term in comparison.terms if term.book]
     if not terms:
         return
     shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(terms))
     for at, (_, term) in enumerate(terms):
-        for each in term.differences:
-            shares[each.name][at] += each.size / term.book
+        for difference in term.differences:
+            shares[difference.name][at] += difference.size / term.book
     largest = sorted(shares, key=lambda name: -max(map(abs, shares[name])))
     named = [Fill(name, color, shares[name]) for name, color in zip(largest, PARTS, strict=False)]
     ratios = [term.compiled / term.book for _, term in terms]
@@ -259,12 +270,12 @@ def decoding_blocks(steps: Sequence[Decoding], name: str) -> list[Block]:
         columns=["Batch", "Context", *times, "Book's bytes", Column("Compiled bytes", "Compiled")],
         rows=[
             [
-                number(each.batch),
-                number(each.context),
-                *(number(seconds, show_seconds) for seconds in _times_s(each)),
-                *(number(size, show_bytes) for size in (each.book_bytes, each.compiled_bytes)),
+                number(decoding.batch),
+                number(decoding.context),
+                *(number(seconds, show_seconds) for seconds in _times_s(decoding)),
+                *(number(size, show_bytes) for size in (decoding.book_bytes, decoding.compiled_bytes)),
             ]
-            for each in steps
+            for decoding in steps
         ],
     )
     return [table, Text(lines=[DIFFERENCES], tone="aside", attached=True)]
@@ -272,15 +283,15 @@ def decoding_blocks(steps: Sequence[Decoding], name: str) -> list[Block]:
 
 def decoding_rows(steps: Sequence[Decoding], name: str) -> Iterator[Json]:
     """Yields a row of `book`'s CSV for each step."""
-    for each in steps:
-        quantity = f"decode step of {each.batch} sequences of {each.context} tokens"
-        place = {"table": "decoding", "program": name, "strategy": "TP", "placement": f"tp={each.tp}"}
+    for decoding in steps:
+        quantity = f"decode step of {decoding.batch} sequences of {decoding.context} tokens"
+        place = {"table": "decoding", "program": name, "strategy": "TP", "placement": f"tp={decoding.tp}"}
         yield place | {
             "quantity": quantity,
             "formula": FORMULA,
             "unit": "s",
-            "book": each.book_s,
-            "compiled": each.compiled_s,
+            "book": decoding.book_s,
+            "compiled": decoding.compiled_s,
         }
 
 
@@ -295,16 +306,16 @@ STATS = 4
 def document(book: BookResult) -> Json:
     """Returns what was compared, then each part of the comparison."""
     head = cluster_document(book.cluster, "jax", ideal=True) | {"model": model_document(book.model)}
-    parts = {each.name: getattr(book, each.name) for each in fields(Book)}
+    parts = {field.name: getattr(book, field.name) for field in fields(Book)}
     return head | {"seq_len": book.seq_len, "remat": book.remat} | parts | {"decoding": book.decoding}
 
 
 def rows(book: BookResult) -> Iterator[Json]:
     """Yields a row for each term, crossover and estimate. The column `table` says which it is."""
-    for each in book.comparisons:
-        place = {"table": "terms", "program": each.program, "strategy": each.strategy}
-        for term in each.terms:
-            counted = {"placement": mesh_text(each.mesh), "quantity": term.name, "formula": term.formula}
+    for comparison in book.comparisons:
+        place = {"table": "terms", "program": comparison.program, "strategy": comparison.strategy}
+        for term in comparison.terms:
+            counted = {"placement": mesh_text(comparison.mesh), "quantity": term.name, "formula": term.formula}
             sizes = {"unit": term.unit, "book": term.book, "compiled": term.compiled, "remainder": term.remainder}
             yield place | counted | sizes | {"note": differences_text(term)}
     for crossover in book.crossovers:
@@ -318,9 +329,9 @@ def rows(book: BookResult) -> Iterator[Json]:
 def view(book: BookResult, full: bool) -> View:
     """Describes the counts of the book's MLP and of the model, the crossovers, and the book's other answers."""
     name, chip = book.model.name, book.cluster.words.chip
-    of_mlp = [each for each in book.comparisons if each.program == MLP]
-    of_model = [each for each in book.comparisons if each.program != MLP]
-    figure: list[Chart] = [*crossovers(book.crossovers, name, chip), *differences(of_model)] * full
+    of_mlp = [comparison for comparison in book.comparisons if comparison.program == MLP]
+    of_model = [comparison for comparison in book.comparisons if comparison.program != MLP]
+    figure: list[Chart] = [*crossovers(book.crossovers, name, chip), *differences(of_model)] if full else []
     blocks: list[Block] = [Heading(), remarks(book.notes, attached=True), *figure, mlp_table(of_mlp)]
     if of_model:
         blocks.append(model_table(of_model, f"{name}, remat={book.remat}: what a real layer adds"))
@@ -342,19 +353,19 @@ def view(book: BookResult, full: bool) -> View:
 def _stats(book: Book, chip: str) -> list[Stat]:
     return [
         Stat(
-            f"{QUANTITIES[each.quantity].title}: {each.strategy}, {each.placement}",
-            f"{whole(each.model)} {QUANTITIES[each.quantity].unit.format(chip=chip)}",
-            f"for this model; the book's MLP: {whole(each.compiled)}",
+            f"{QUANTITIES[crossover.quantity].title}: {crossover.strategy}, {crossover.placement}",
+            f"{whole(crossover.model)} {QUANTITIES[crossover.quantity].unit.format(chip=chip)}",
+            f"for this model; the book's MLP: {whole(crossover.compiled)}",
         )
-        for each in book.crossovers
-        if each.model
+        for crossover in book.crossovers
+        if crossover.model
     ][:STATS]
 
 
 def _answer(book: Book) -> list[str]:
-    terms = [term for each in book.comparisons for term in each.terms if term.compiled]
+    terms = [term for comparison in book.comparisons for term in comparison.terms if term.compiled]
     unexplained = max((abs(term.remainder) / term.compiled for term in terms), default=0)
-    gap = max((abs(each.compiled / each.book - 1) for each in book.crossovers), default=0)
+    gap = max((abs(crossover.compiled / crossover.book - 1) for crossover in book.crossovers), default=0)
     return [
         f"On the book's own MLP, the compiled crossovers lie within {_at_most(gap)} of its formulas.",
         "A real layer does more than two matmuls. Each difference from the book is named below, and together they "

@@ -196,7 +196,7 @@ def parse_tests(text: str, name: str, gpus: int | None = None) -> tuple[list[Tes
         hosts = tuple(rank.host for rank in _first_group(table))
         names = tuple(dict.fromkeys(rank.gpu for rank in table.ranks if rank.gpu))
         times_s = tuple((row.bytes, row.time_s) for row in rows)
-        tests += [Test(origin, kind, size, hosts if len(hosts) == size else (), names, times_s)] * bool(rows)
+        tests += [Test(origin, kind, size, hosts if len(hosts) == size else (), names, times_s)] if rows else []
     return tests, notes
 
 

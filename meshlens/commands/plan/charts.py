@@ -49,7 +49,9 @@ def steps(plans: Sequence[Forecast]) -> tuple[list[Block], Iterator[Detail]]:
     labels, reports = [plan.label for plan, _ in laid_out], [report for _, report in laid_out]
     blocks: list[Block] = [time_split(reports, labels), memory_split(reports, labels)]
     if len(laid_out) > 1:
-        rows = [[plan.label, number(each.step_time_s, show_seconds), plan.layout_text or ""] for plan, each in laid_out]
+        rows = [
+            [plan.label, number(report.step_time_s, show_seconds), plan.layout_text or ""] for plan, report in laid_out
+        ]
         columns = ["Offer", "Step", Column("Layout", wraps=True)]
         caption = "Choose a row to see its step in full."
         blocks.append(Table(title="Layouts", caption=caption, columns=columns, rows=rows, linked=True))  # type: ignore[arg-type]
@@ -66,7 +68,7 @@ def calendar(plans: Sequence[Forecast]) -> Bars:
     """Returns two bars for each plan: the usual estimate, and its own days by cause."""
     labels, ends, causes = [], [], []
     for plan in plans:
-        envelope, total, prefix = plan.envelope, plan.days_with_failures, f"{plan.label}: " * (len(plans) > 1)
+        envelope, total, prefix = plan.envelope, plan.days_with_failures, f"{plan.label}: " if len(plans) > 1 else ""
         lost = {cause: share * total for cause, share in plan.failures.lost.items()} if plan.failures and total else {}
         labels += [f"{prefix}6ND at {envelope.mfu:.0%} MFU", f"{prefix}this plan"]
         ends += [show_days(envelope.days), show_days(total)]
@@ -92,9 +94,9 @@ def calendar(plans: Sequence[Forecast]) -> Bars:
 def intervals(plans: Sequence[Forecast]) -> Curves:
     """Returns the time that each plan would lose at other intervals between checkpoints."""
 
-    def point(each: Interval | Failures, tag: str = "") -> Point:
-        tip = f"Every {show_duration(each.interval_s)}\n{percent(each.useful_share)} of the time is useful"
-        return Point(each.interval_s / 60, 100 * (1 - each.useful_share), tip, tag)
+    def point(interval: Interval | Failures, tag: str = "") -> Point:
+        tip = f"Every {show_duration(interval.interval_s)}\n{percent(interval.useful_share)} of the time is useful"
+        return Point(interval.interval_s / 60, 100 * (1 - interval.useful_share), tip, tag)
 
     series, alone = [], len(plans) == 1
     for position, (plan, (color, marker)) in enumerate(zip(plans, palette.styles(), strict=False)):
@@ -102,15 +104,15 @@ def intervals(plans: Sequence[Forecast]) -> Curves:
             # Offers of one size fail alike and share a curve, so each is drawn wider than the later ones like it.
             weight = 1 + 2.5 * sum(later.gpus == plan.gpus for later in plans[position + 1 :])
             curve = [point(interval) for interval in failures.by_interval]
-            chosen = point(failures, f"every {show_duration(failures.interval_s)}" * alone)
+            chosen = point(failures, f"every {show_duration(failures.interval_s)}" if alone else "")
             series.append(Series("", color, curve, "solid", weight=weight))
             series.append(Series("this plan" if alone else plan.label, color, [chosen], marker=marker, weight=weight))
-    points = [each for line in series for each in line.points]
+    points = [point for line in series for point in line.points]
     return Curves(
         title="How often to checkpoint",
         caption="Too often, and writing takes the time; too seldom, and failures take the work.",
-        x=log_axis("minutes between checkpoints", [each.x for each in points], 1.3),
-        y=linear_axis("time lost (%)", [each.y for each in points]),
+        x=log_axis("minutes between checkpoints", [point.x for point in points], 1.3),
+        y=linear_axis("time lost (%)", [point.y for point in points]),
         series=series,
         wide=True,
     )
@@ -140,11 +142,11 @@ def scaling(plans: Sequence[Forecast], quantity: Literal["days", "gpu_hours"]) -
         ]
     name, color = ("the offers", palette.INK) if len(plans) > 1 else ("this plan", palette.VERMILION)
     series.append(Series(name, color, points(plans), marker="diamond"))
-    x = log_axis(f"{one}s", [each.x for line in series for each in line.points], 1.25)
+    x = log_axis(f"{one}s", [point.x for line in series for point in line.points], 1.25)
     if first.deadline and quantity == "days":
         level = [Point(gpus, first.deadline.days / size) for gpus in (x.low, x.high)]
         series.append(Series("deadline", palette.INK, level, "solid"))
-    values, hours = [each.y for line in series for each in line.points], f"{one}-hours"
+    values, hours = [point.y for line in series for point in line.points], f"{one}-hours"
     return Curves(
         title=f"{'Time' if quantity == 'days' else capital(hours)} on more {one}s",
         caption="At the given MFU." if first.basis == "mfu" else "Each size has its own best layout.",

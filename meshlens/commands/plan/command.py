@@ -150,7 +150,7 @@ def _parse_mfu(text: str, name: str) -> float:
 def _parse_clusters(text: str, name: str) -> list[str]:
     """Two offers may be of one cluster, so names that repeat are kept."""
     names = parse_names(text, name)
-    return names if names == [text] else [each.strip() for each in text.split(",") if each.strip()]
+    return names if names == [text] else [part.strip() for part in text.split(",") if part.strip()]
 
 
 def _parse_sizes(text: str, name: str) -> list[int]:

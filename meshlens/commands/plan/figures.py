@@ -233,7 +233,7 @@ def _machines(setup: Setup) -> dict[str, Any]:
         used = int(gpus_per_domain(setup.timed.ledger.mesh, cluster))
     elif kind == "slice":
         used = int(gpus_per_domain({"dp": gpus}, cluster))
-    domains = {f"{each}s": math.ceil(gpus / used) if each == kind else None for each in ("node", "rack", "slice")}
+    domains = {f"{unit}s": math.ceil(gpus / used) if unit == kind else None for unit in ("node", "rack", "slice")}
     in_racks = {"racks": math.ceil(gpus / RACK)} if kind == "node" else {}
     return {"gpus": gpus, "gpus_per_domain": min(used, gpus)} | domains | in_racks
 
@@ -359,7 +359,7 @@ def _failures(run: TrainingRun) -> Failures | None:
         too_large=run.most_useful_gpus < setup.gpus,
         most_useful_gpus=run.most_useful_gpus,
         lost=recovery.lost(run.interval_s),
-        by_interval=tuple(Interval(each, recovery.useful_share(each)) for each in intervals_s),
+        by_interval=tuple(Interval(interval, recovery.useful_share(interval)) for interval in intervals_s),
     )
 
 
@@ -425,7 +425,7 @@ def compared(offers: Sequence[Forecast]) -> Forecast:
 def _labels(offers: Sequence[Forecast]) -> list[str]:
     """The shortest names that tell the offers apart."""
     sized = len({offer.gpus for offer in offers}) > 1 and offers[0].assumptions.gpus_given
-    labels = [f"{offer.gpus:,} × " * sized + offer.cluster.name for offer in offers]
+    labels = [(f"{offer.gpus:,} × " if sized else "") + offer.cluster.name for offer in offers]
     prices = [f" at ${price:g}" if (price := offer.assumptions.price_per_gpu_hour) else "" for offer in offers]
     for extras in (prices, [f" #{at + 1}" for at in range(len(offers))]):
         if len(set(labels)) < len(labels) and len(set(extras)) > 1:

@@ -162,7 +162,7 @@ def _answer(plan: Forecast) -> str:
     misfit = plan.fits is False
     run = f"Training {name} on {tokens} {'would take' if misfit else 'takes'} {_length(plan)}"
     if plan.question == "duration" or not plan.deadline:
-        return f"{run}, on {_on(plan)}{', if it fitted' * misfit}."
+        return f"{run}, on {_on(plan)}{', if it fitted' if misfit else ''}."
     deadline = f"a deadline of {show_days(plan.deadline.days)}"
     if plan.deadline.met:
         batch = f"a batch of {show_count(plan.batch * plan.seq_len)} tokens"
@@ -214,7 +214,7 @@ def _claim(plan: Forecast, claim: Claim) -> Iterator[str]:
     sentence = verdicts[claim.verdict]
     if claim.predicted_mfu and claim.likely_mfu and plan.predicted:
         low, high = claim.likely_mfu
-        likely = f" (likely {low:.0%} to {high:.0%})" * (low < high)
+        likely = f" (likely {low:.0%} to {high:.0%})" if low < high else ""
         sentence += (
             f" The best layout is predicted at {claim.predicted_mfu:.0%}{likely}, and would take "
             f"{show_days(plan.predicted.days)} without failures."
@@ -355,7 +355,7 @@ def _of_the_run(plan: Forecast) -> Iterator[str]:
         whole = f" To fill {counted(plan.gpus // domain, plan.cluster.words.domain)}, add --gpus_per_domain={domain}."
         yield (
             f"The job uses {plan.gpus_per_domain} {one}s of each domain of {domain}. The idle ones are not in the "
-            f"{one}-hours, the cost or the energy.{whole * (plan.gpus % domain == 0)}"
+            f"{one}-hours, the cost or the energy.{whole if plan.gpus % domain == 0 else ''}"
         )
 
 
@@ -364,10 +364,10 @@ def settings(plans: Sequence[Forecast]) -> Fields:
     stated = [_settings(plan, chip(*plans)) for plan in plans]
 
     def of_all(name: str) -> str:
-        each = [own[name] for own in stated]
-        if len(set(each)) == 1:
-            return each[0]
-        return "; ".join(f"{plan.label}: {value or 'none'}" for plan, value in zip(plans, each, strict=True))
+        texts = [own[name] for own in stated]
+        if len(set(texts)) == 1:
+            return texts[0]
+        return "; ".join(f"{plan.label}: {value or 'none'}" for plan, value in zip(plans, texts, strict=True))
 
     return Fields(title="Assumptions", values={name: of_all(name) for name in stated[0]})
 
@@ -380,7 +380,7 @@ def _settings(plan: Forecast, one: str) -> dict[str, str]:
     )
     rates = "the book's ideal rates" if assumed.ideal else f"the {assumed.stack} stack's rates"
     layouts = f"any that {assumed.runnable_on} can run" if assumed.runnable_on else "any"
-    storage = f"{show_bytes(plan.input.storage_bytes_per_s)}/s{', assumed' * (not assumed.storage_bytes_per_s)}"
+    storage = f"{show_bytes(plan.input.storage_bytes_per_s)}/s{', assumed' if not assumed.storage_bytes_per_s else ''}"
     return {
         "Job": f"{assumed.precision}, {assumed.attention} attention, {assumed.optimizer}, {trained}",
         "Batch": f"{counted(plan.batch, 'sequence')} of {plan.seq_len:,} tokens",

@@ -297,7 +297,7 @@ def _best_model(request: Request, gpus: int) -> TrainingRun:
     if not request.tokens:
         return bought[-1]
     affordable = [run.setup for run in bought if run.tokens >= request.tokens]
-    return TrainingRun(max(affordable or [setup], key=lambda each: each.params), request.tokens)
+    return TrainingRun(max(affordable or [setup], key=lambda setup: setup.params), request.tokens)
 
 
 def _within_memory(request: Request, run: TrainingRun) -> Plan:

@@ -59,7 +59,7 @@ def fit_text(predicted: Predicted) -> str:
 
 def _hardware(plan: Forecast) -> str:
     used, racks, topology = plan.gpus_per_domain, plan.racks or 0, plan.cluster.topology
-    in_racks = f", as many GPUs as {racks:,} racks of {RACK}" * (bool(plan.nodes) and racks > 1)
+    in_racks = f", as many GPUs as {racks:,} racks of {RACK}" if bool(plan.nodes) and racks > 1 else ""
     parts = f"{machines(plan)} of {used}{in_racks}" if used > 1 else f"no {plan.cluster.words.within} in use"
     if isinstance(topology, Torus):
         parts = f"{machines(plan)} of {topology.slicing(plan.gpus).text}"
@@ -68,7 +68,7 @@ def _hardware(plan: Forecast) -> str:
 
 def _work(plan: Forecast) -> Fields:
     model, predicted = plan.model, plan.predicted
-    active = f", {show_count(model.active_params)} active" * (model.active_params != model.params)
+    active = f", {show_count(model.active_params)} active" if model.active_params != model.params else ""
     trained = f", {show_count(model.trained_params)} trained" if plan.assumptions.lora else ""
     epochs = f" ({plan.epochs:g} epochs of {show_count(plan.tokens / plan.epochs)})" if plan.epochs != 1 else ""
     steps = f"{counted(plan.steps, 'step')} of {counted(plan.batch, 'sequence')} of {plan.seq_len:,}"
@@ -101,9 +101,15 @@ def _estimates(plan: Forecast) -> Table:
     """The one that the totals rest on is marked."""
     given, basis = plan.basis == "mfu", {"layout": "best layout", "mfu": "given MFU"}.get(plan.basis, "if it fitted")
 
-    def row(name: str, each: Forecast | Predicted | Envelope, step_time_s: float | None = None) -> list[Cell]:
+    def row(name: str, estimate: Forecast | Predicted | Envelope, step_time_s: float | None = None) -> list[Cell]:
         step = number(step_time_s, show_duration) if step_time_s else ""
-        return [name, number(each.mfu, percent), step, number(each.days, figure), number(each.gpu_hours, show_hours)]
+        return [
+            name,
+            number(estimate.mfu, percent),
+            step,
+            number(estimate.days, figure),
+            number(estimate.gpu_hours, show_hours),
+        ]
 
     rows = [row(f"{basis} (used below)", plan, plan.step_time_s)]
     if given and plan.predicted and plan.predicted.fits:
@@ -154,18 +160,16 @@ def _scaling(plan: Forecast, scaling: ScalingCurve) -> Table:
     marks = {scaling.stops_at_gpus: "scaling stops"} if plan.basis != "mfu" else {}
     marks[plan.gpus] = "this plan"
     # At a given MFU, a search by halves leaves many points close together.
-    points = (
-        each for each in scaling.points if plan.basis != "mfu" or each.gpus.bit_count() == 1 or each.gpus in marks
-    )
+    points = (run for run in scaling.points if plan.basis != "mfu" or run.gpus.bit_count() == 1 or run.gpus in marks)
     rows: list[list[Cell]] = [
         [
-            *(number(each.gpus), number(each.batch), number(each.mfu, percent), number(each.days, show_days)),
-            number(each.days_with_failures)._replace(text=show_days(each.days_with_failures)),
-            number(each.gpu_hours, show_hours),
-            marks.get(each.gpus, ""),
-            each.layout_text or "",
+            *(number(run.gpus), number(run.batch), number(run.mfu, percent), number(run.days, show_days)),
+            number(run.days_with_failures)._replace(text=show_days(run.days_with_failures)),
+            number(run.gpu_hours, show_hours),
+            marks.get(run.gpus, ""),
+            run.layout_text or "",
         ]
-        for each in points
+        for run in points
     ]
     columns = [f"{chip(plan)}s", "batch", "MFU", "time", "with failures", f"{chip(plan)}-hours", ""]
     return Table(title="Scaling", columns=[*columns, Column("layout", extra=True, wraps=True)], rows=rows)
@@ -212,7 +216,9 @@ def _winner(first: Forecast, ranking: Ranking) -> str:
     ]
     checked = ranking.by in ("cost", "time") and (first.deadline or first.budget)
     within = " that keeps to the limits" if checked and first.keeps_limits else ""
-    return f"{first.label} {best}{within}: {_outcome(first, ranking.by)}{', failures included' * bool(first.failures)}."
+    return (
+        f"{first.label} {best}{within}: {_outcome(first, ranking.by)}{', failures included' if first.failures else ''}."
+    )
 
 
 def _runner_up(plans: Sequence[Forecast], ranking: Ranking) -> Iterator[str]:
@@ -221,7 +227,9 @@ def _runner_up(plans: Sequence[Forecast], ranking: Ranking) -> Iterator[str]:
     second, lead = plans[ranking.order[1]], ranking.lead
     more = f"{lead - 1:.0%} more" if lead < 2 else f"{lead:.1f} times as much"
     behind = {"cost": f"costs {more}", "time": f"takes {more} time"}.get(ranking.by, f"buys {1 - 1 / lead:.0%} less")
-    close = " That gap is within the error of the predictions, so time a few steps on both." * ranking.too_close
+    close = (
+        " That gap is within the error of the predictions, so time a few steps on both." if ranking.too_close else ""
+    )
     yield f"Next is {second.label}, which {behind}.{close}"
     if second.break_even_price:
         yield f"It would cost the same at {show_price(second.break_even_price)} a {chip(second)}-hour."
@@ -261,7 +269,7 @@ def offer_blocks(plans: Sequence[Forecast], *, scaling: bool) -> list[Block]:
 
 def _figures(plan: Forecast, plans: Sequence[Forecast]) -> dict[str, str]:
     one, price, even = chip(*plans), plan.assumptions.price_per_gpu_hour, plan.break_even_price
-    suffix = " with failures" * bool(plan.failures)
+    suffix = " with failures" if plan.failures else ""
     cost = plan.ranges.get("cost_with_failures_usd")
     return {
         f"{capital(one)}s": f"{plan.gpus:,}",
@@ -298,7 +306,7 @@ def document(result: Forecast) -> Json:
 def offer_document(plan: Forecast) -> Json:
     """Returns the JSON of one offer: its sentences, and then its fields."""
     sentences = summary(plan)
-    figures = {each.name: getattr(plan, each.name) for each in fields(plan) if each.name not in WRITTEN_APART}
+    figures = {field.name: getattr(plan, field.name) for field in fields(plan) if field.name not in WRITTEN_APART}
     figures |= {name: figures[name] and figures[name].to_dict() for name in ("cluster", "layout", "report")}
     figures["scaling"] = plan.scaling
     if figures["report"]:
@@ -313,7 +321,7 @@ def rows(result: Forecast) -> list[Json]:
 
 
 def _row(plan: Forecast) -> Json:
-    names = [each.name for each in fields(plan) if each.name not in LATER_COLUMNS]
+    names = [field.name for field in fields(plan) if field.name not in LATER_COLUMNS]
     row = {"model": plan.model.name, "params": plan.model.params, "cluster": plan.cluster.name}
     row |= {name: getattr(plan, name) for name in names[names.index("gpus") : names.index("ranges")]}
     for name, likely in plan.ranges.items():
@@ -329,7 +337,7 @@ def view(result: Forecast, full: bool) -> View:
     """Describes the plan, or the offers side by side. A `full` view adds the charts, the settings and each step."""
     plans, several = result.offers, bool(result.comparison)
     blocks: list[Block] = [
-        Answer(bullet="- " * several),
+        Answer(bullet="- " if several else ""),
         *(offer_blocks(plans, scaling=full or result.scaling_asked) if several else plan_blocks(result)),
     ]
     blocks += (block for plan in plans for block in _launch(plan, labelled=several, full=full))
@@ -371,15 +379,15 @@ def _stats(plan: Forecast) -> list[Stat]:
     for name, without, including, show in totals([plan]):
         key = including if plan.failures and getattr(plan, including) is not None else without
         low, high = plan.ranges.get(key, (0, 0))
-        label = f"{name}, with{'out' * (key == without)} failures" if plan.failures else name
-        stats.append(Stat(label, show(getattr(plan, key)), f"likely {span(low, high, show)}" * (low < high)))
+        label = f"{name}, with{'out' if key == without else ''} failures" if plan.failures else name
+        stats.append(Stat(label, show(getattr(plan, key)), f"likely {span(low, high, show)}" if low < high else ""))
     return [*stats, Stat("MFU", percent(plan.mfu), f"{show_count(plan.tokens_per_s)} tokens/s")][:MOST_STATS]
 
 
 def _offer_stat(plan: Forecast) -> Stat:
     """An offer's time, over its other totals."""
     time, *others = (
-        total.show(value) + f" {chip(plan)}-hours" * total.name.endswith("hours")
+        total.show(value) + (f" {chip(plan)}-hours" if total.name.endswith("hours") else "")
         for total in totals([plan])
         if (value := getattr(plan, total.including)) is not None or total.name == "Time"
     )

@@ -58,8 +58,10 @@ def regime_tiles(regime_map: RegimeMap, seq_len: int) -> Tiles:
 
     rows = sorted(regime_map.rows, key=crossing)
     cells = [cell for row in rows for cell in row.cells if cell]
-    shorter = " Where a rank gets under a sequence, sequences are shorter." * any(c.seq_len < seq_len for c in cells)
-    columns = [show_count(float(f"{each:.2g}") if each >= 1000 else each) for each in tokens]
+    shorter = (
+        " Where a rank gets under a sequence, sequences are shorter." if any(c.seq_len < seq_len for c in cells) else ""
+    )
+    columns = [show_count(float(f"{token:.2g}") if token >= 1000 else token) for token in tokens]
     columns[regime_map.own_column] += "*"
     return Tiles(
         title="Regime map",
@@ -86,9 +88,9 @@ def _shift(boundary: float) -> float:
 
 def tile(cell: MapCell, *more: str) -> Tile:
     """Returns a cell's tile, with `more` lines in its tip. One that does not fit has its MFU in brackets."""
-    verdict = f"{regime(cell)}, MFU {percent(cell.mfu)}" + ", does not fit" * (not cell.fits)
+    verdict = f"{regime(cell)}, MFU {percent(cell.mfu)}" + (", does not fit" if not cell.fits else "")
     tip = [spaced(cell.name), f"{cell.batch:,} sequences of {cell.seq_len:,} tokens", verdict, *more]
-    text = f"{100 * cell.mfu:.0f}" + "+" * _only_waits(cell)
+    text = f"{100 if cell.mfu else '':.0f}" + ("+" if _only_waits(cell) else "")
     return Tile(REGIMES[cell.bound], text if cell.fits else f"({text})", "\n".join(tip))
 
 
@@ -130,13 +132,13 @@ def _curve_chart(curve: Curve, chip: str) -> Bars:
         list(map(split_s, points.values())),
     )
     unit, unit_s = time_unit([min(times_s)])
-    fills = [replace(fill, values=[each[part] / unit_s for each in splits]) for part, fill in PART_FILLS.items()]
+    fills = [replace(fill, values=[split[part] / unit_s for split in splits]) for part, fill in PART_FILLS.items()]
     return Bars(
         title=f"As {curve.axis} grows",
         caption=turn_text(curve, chip),
         quantity="step time",
         unit=unit,
-        labels=[f"{'turns at ' * (size == curve.turns_at)}{curve.axis}={size}" for size in points],
+        labels=[f"{'turns at ' if size == curve.turns_at else ''}{curve.axis}={size}" for size in points],
         fills=[fill for fill in fills if any(fill.values)],
         totals=list(map(show_seconds, times_s)),
         cut_at=LONGEST_BAR * min(times_s) / unit_s,
@@ -145,8 +147,8 @@ def _curve_chart(curve: Curve, chip: str) -> Bars:
 
 def sweep_charts(sweep: Sweep, shown: dict[int, Candidate], detailed: Container[int]) -> list[Chart]:
     """Returns the charts of the candidates that are `shown`, by rank. The roofline has the `detailed` ranks."""
-    reports = [each.report for each in shown.values()]
-    labels = [f"#{rank} {spaced(each.label)}" for rank, each in shown.items()]
+    reports = [row.report for row in shown.values()]
+    labels = [f"#{rank} {spaced(row.label)}" for rank, row in shown.items()]
     charts: list[Chart] = [
         layouts_roofline(reports, labels, [at for at, rank in enumerate(shown) if rank in detailed]),
         regime_tiles(sweep.regime_map, sweep.problem.job.seq_len),
@@ -161,11 +163,11 @@ def frontier_chart(frontier: Sequence[Candidate], capacity_bytes: float) -> Curv
     unit, unit_s = time_unit([frontier[0].figures.step_time_s])
     points = [
         Point(
-            each.memory_bytes / GB,
-            each.step_time_s / unit_s,
-            f"{spaced(name)}\n{show_seconds(each.step_time_s)}, {show_bytes(each.memory_bytes)}",
+            choice.memory_bytes / GB,
+            choice.step_time_s / unit_s,
+            f"{spaced(name)}\n{show_seconds(choice.step_time_s)}, {show_bytes(choice.memory_bytes)}",
         )
-        for name, each in ((row.name, row.figures) for row in frontier)
+        for name, choice in ((row.name, row.figures) for row in frontier)
     ]
     y = log_axis(f"step time ({unit})", [point.y for point in points], 1.15)
     capacity = [Point(capacity_bytes / GB, y.low), Point(capacity_bytes / GB, y.high)]
@@ -231,7 +233,7 @@ def _curves(title: str, label: str, value: Callable[[Report], float], solved: li
         return Point(point.place[keys[0]], value(report), tip, hollow=not report.fits, layout=at)
 
     lines = zip(_lines(solved, keys).items(), styles(), strict=False)
-    series = [Series(name, color, list(map(dot, each)), "solid", marker) for (name, each), (color, marker) in lines]
+    series = [Series(name, color, list(map(dot, line)), "solid", marker) for (name, line), (color, marker) in lines]
     sizes = sorted({point.place[keys[0]] for point in solved})
     values = [point.y for line in series for point in line.points]
     return Curves(
@@ -247,7 +249,10 @@ def _curves(title: str, label: str, value: Callable[[Report], float], solved: li
 def _map(points: Sequence[Marked], keys: Sequence[str]) -> Tiles:
     lines = _lines(points, keys)
     cells = [
-        [MapCell.of(each.report, each.place["batch"], each.place["seq_len"]) if each.report else None for each in line]
+        [
+            MapCell.of(marked.report, marked.place["batch"], marked.place["seq_len"]) if marked.report else None
+            for marked in line
+        ]
         for line in lines.values()
     ]
     return Tiles(

@@ -78,8 +78,8 @@ class Sweep(Result):
     def from_layouts(cls, problem: Problem, layouts: Sequence[str]) -> "Sweep":
         """Ranks written layouts by the formulas."""
         found = {text: problem.complete(text) for text in layouts}
-        rows = {each.winner.layout: Candidate.written(problem, each.winner, text) for text, each in found.items()}
-        searched = sum({each.winner.layout: each.searched for each in found.values()}.values())
+        rows = {other.winner.layout: Candidate.written(problem, other.winner, text) for text, other in found.items()}
+        searched = sum({other.winner.layout: other.searched for other in found.values()}.values())
         frontier = found[layouts[0]].frontier if len(rows) == 1 else []
         return cls(problem, sorted(rows.values(), key=_by_score), searched, frontier, Space(), user_layouts=True)
 
@@ -114,7 +114,7 @@ class Sweep(Result):
         if not untried:
             return self
         confirmed = dict(zip(untried, confirm(list(untried.values())), strict=True))
-        rows = {each.layout: each for each in sorted((confirmed.get(id(row), row) for row in self.rows), key=_tried)}
+        rows = {other.layout: other for other in sorted((confirmed.get(id(row), row) for row in self.rows), key=_tried)}
         return replace(self, rows=sorted(rows.values(), key=_by_score))
 
     @property
@@ -130,7 +130,7 @@ class Sweep(Result):
     @property
     def reports(self) -> list[Report]:
         """The reports that the JSON has, best first."""
-        return [each.explained for each in self.reported_rows(REPORTS).values()]
+        return [row.explained for row in self.reported_rows(REPORTS).values()]
 
     @cached_property
     def every_row(self) -> list[Candidate]:
@@ -205,8 +205,8 @@ class Sweep(Result):
     def _ratio_by_axes(self) -> dict[tuple[str, ...], float]:
         kinds = {used_axes(row.layout) for row in self._compiled_rows}
         return {
-            each: _compiled_ratio([row for row in self._compiled_rows if used_axes(row.layout) == each])
-            for each in kinds
+            kind: _compiled_ratio([row for row in self._compiled_rows if used_axes(row.layout) == kind])
+            for kind in kinds
         }
 
     @property

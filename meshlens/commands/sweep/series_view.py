@@ -29,7 +29,7 @@ def document(series: Series) -> Json:
         "clusters": {point.problem.cluster.name: point.problem.cluster.to_dict() for point in points},
         "points": list(map(_point_document, points)),
         "reports": [
-            {"point": at} | each.place | candidate_document(each.row) for at, each in enumerate(points) if each.row
+            {"point": at} | point.place | candidate_document(point.row) for at, point in enumerate(points) if point.row
         ],
     }
 
@@ -68,7 +68,7 @@ def view(series: Series, full: bool) -> View:
     if full:
         from .charts import Marked, series_charts
 
-        marked = [Marked(each.place, each.row.report if each.row else None) for each in series.points]
+        marked = [Marked(point.place, point.row.report if point.row else None) for point in series.points]
         charts = series_charts(marked, series.varied)
     speeds = [best.figures.fits * (best.report.tokens_per_s or 0) for _, best in series.solved]
     return View(
@@ -89,8 +89,8 @@ def sentences(series: Series) -> Iterator[str]:
     if not winners:
         yield "Nothing fits at any of these points. Sweep one of them alone to see the fewest GPUs that would do."
         return
-    fastest_point, fastest = max(winners, key=lambda each: each[1].report.tokens_per_s or 0)
-    thriftiest_point, thriftiest = max(winners, key=lambda each: each[1].report.mfu)
+    fastest_point, fastest = max(winners, key=lambda winner: winner[1].report.tokens_per_s or 0)
+    thriftiest_point, thriftiest = max(winners, key=lambda winner: winner[1].report.mfu)
     yield (
         f"The most tokens a second, {show_count(fastest.report.tokens_per_s or 0)} at {fastest.report.mfu:.0%} MFU, "
         f"come at {fastest_point.text(varied)}, with {fastest.name}"

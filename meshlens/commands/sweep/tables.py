@@ -71,7 +71,9 @@ def job_text(problem: Problem) -> str:
 def assumptions(problem: Problem) -> str:
     """Lists the precision, the stack, and whatever else is unusual."""
     job = problem.job
-    unusual = ["naive attention"] * (job.attention == "naive") + ["ideal hardware"] * problem.target.ideal
+    unusual = (["naive attention"] if job.attention == "naive" else []) + (
+        ["ideal hardware"] if problem.target.ideal else []
+    )
     others = [f"--{name}={text}" for name, text in problem.options if name not in _IN_THE_HEADING]
     return ", ".join([job.precision, f"{problem.target.stack.name} stack", *unusual, *others])
 
@@ -122,7 +124,7 @@ def figure_cells(report: Report) -> list[Cell]:
         number(report.step_time_s, show_seconds),
         number(report.mfu, percent),
         number(report.tokens_per_s, show_count),
-        _memory(report.memory_bytes, "!" if not report.fits else "~" * (report.fit == "tight")),
+        _memory(report.memory_bytes, "!" if not report.fits else ("~" if report.fit == "tight" else "")),
         report.fit,
         bound_cell(report),
     ]
@@ -212,7 +214,7 @@ def legend(sweep: Sweep, listing: Listing, *, short_forms: bool) -> Iterator[Tex
         f"! over the usable {show_bytes(reports[0].capacity_bytes)}": not all(report.fits for report in reports),
     }
     lines = [f"Searched {counted(sweep.searched, 'layout')} {among}{hidden}."]
-    lines += [", ".join(filter(keys.get, keys)) + "."] * short_forms
+    lines += [", ".join(filter(keys.get, keys)) + "."] if short_forms else []
     zero = dict.fromkeys(zero_note(row.layout) for row in (*shown, *_much_leaner(sweep.trade_offs)))
     yield Text(lines=[*lines, *filter(None, zero)], tone="aside", attached=True)
     failed = (row for row in sweep.rows if row.compile_error)

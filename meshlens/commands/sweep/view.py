@@ -25,7 +25,7 @@ from .tables import command
 # The JSON and the CSV of a sweep.
 
 
-_JOB_SETTINGS = [each.name for each in fields(Job) if each.name not in ("model", "batch", "seq_len")]
+_JOB_SETTINGS = [field.name for field in fields(Job) if field.name not in ("model", "batch", "seq_len")]
 _CSV_FIGURES = ("mfu", "tokens_per_s", "memory_bytes", "fits", "missing_bytes", "bound", "bound_axis")
 
 
@@ -71,7 +71,7 @@ def sweep_document(sweep: Sweep, shown: dict[int, Candidate]) -> Json:
     """Returns the sweep's JSON, with a report for each candidate that is `shown`."""
     best = sweep.recommended
     reports = [
-        {"rank": rank, "landmark": landmark(each.layout)} | candidate_document(each) for rank, each in shown.items()
+        {"rank": rank, "landmark": landmark(row.layout)} | candidate_document(row) for rank, row in shown.items()
     ]
     return problem_document(sweep.problem) | {
         "memory_margin": sweep.problem.target.memory_margin,
@@ -80,12 +80,12 @@ def sweep_document(sweep: Sweep, shown: dict[int, Candidate]) -> Json:
         "recommendation": recommendation(sweep),
         "recommended": best and best.name,
         **({"baseline": sweep.baseline.name} if sweep.baseline else {}),
-        "too_close": [each.name for each in sweep.too_close],
+        "too_close": [row.name for row in sweep.too_close],
         "fewest_gpus": sweep.fewest and sweep.fewest.layout.gpus,
         "reports": reports,
         "regimes": regimes_document(sweep),
-        "frontier": [figures_document(each) | {"layout": each.layout.to_dict()} for each in sweep.trade_offs],
-        "meshes": [figures_document(each) for each in sweep.every_row if not each.roomier],
+        "frontier": [figures_document(row) | {"layout": row.layout.to_dict()} for row in sweep.trade_offs],
+        "meshes": [figures_document(row) for row in sweep.every_row if not row.roomier],
     }
 
 
@@ -141,7 +141,7 @@ def view(sweep: Sweep, full: bool, shown: dict[int, Candidate] | None = None) ->
 
         tell(f"Drawing {counted(len(listing.rows), 'layout')}...")
         along_axes, charts = drawing.curve_charts(sweep), drawing.sweep_charts(sweep, listing.rows, detailed)
-    ranking = tables.ranking_table(sweep, listing, "Ranked layouts" * full)
+    ranking = tables.ranking_table(sweep, listing, "Ranked layouts" if full else "")
     blocks: list[Block] = [Heading(), remarks(config_remarks(sweep.problem.config)), ranking]
     blocks += tables.legend(sweep, listing, short_forms=not full)
     blocks += [*turns.blocks(sweep, full), *along_axes, *(charts or tables.trade_offs(sweep))]
