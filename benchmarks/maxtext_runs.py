@@ -46,6 +46,8 @@ def arguments(run: MeasuredRun) -> list[str]:
     if run.model in OWN_MODELS:
         shape = {*maxtext.write_model(setup.job.model)[0], "override_model_config"}
         keys = {key: value for key, value in keys.items() if key not in shape} | {"model_name": OWN_MODELS[run.model]}
+    if keys.get("sparse_matmul") == "false" and keys.get("quantization", "").startswith("te_"):
+        keys["quantization"] = "fp8"  # MaxText has no dense dispatch for Transformer Engine's formats
     keys |= RECIPE_SETTINGS.get(run.model, {}) | RECIPE_SETTINGS.get(run.id, {})
     return [*OFFLINE.split(), *(f"{key}={value}" for key, value in keys.items())]
 
