@@ -30,6 +30,13 @@ class Case:
     gpus: int
     by_hand: tuple[str, ...]  # meshes, whose axes have the roles of `RULES`
 
+    def on_one_device(self) -> tuple[Any, tuple[Any, ...]]:
+        return train_step(self), arguments(self)
+
+    def on_mesh(self, mesh: Any) -> tuple[Any, tuple[Any, ...]]:
+        place = placer(mesh)
+        return train_step(self, lambda x, *axes: lax.with_sharding_constraint(x, place(*axes))), arguments(self, place)
+
 
 # Logical axes to mesh axes. A mesh that lacks an axis leaves it out, and an array uses each axis once.
 RULES = {
@@ -71,8 +78,8 @@ def arguments(case: Case, place: Callable[..., Any] = lambda *axes: None) -> tup
     return params, (adam._replace(count=array((), "", jnp.int32), mu=params, nu=params), *others), batch
 
 
-def by_hand(case: Case, mesh: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Returns the step and its arguments, sharded by `RULES` on a mesh."""
+def placer(mesh: Any) -> Callable[..., Any]:
+    """Returns a function from an array's logical axes to its sharding, by `RULES`."""
 
     def place(*logical: str) -> Any:
         free, spec = list(mesh.axis_names), []
@@ -81,7 +88,7 @@ def by_hand(case: Case, mesh: Any) -> tuple[Any, tuple[Any, ...]]:
             free = [axis for axis in free if axis not in (spec[-1] or ())]
         return jax.NamedSharding(mesh, jax.P(*spec))
 
-    return train_step(case, lambda x, *axes: lax.with_sharding_constraint(x, place(*axes))), arguments(case, place)
+    return place
 
 
 def cast(params: Any) -> Any:

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import meshlens
-from benchmarks.shard_programs import CASES, Case, arguments, by_hand, train_step
+from benchmarks.shard_libraries import LIBRARY_CASES, LibraryCase
+from benchmarks.shard_programs import CASES, Case
 from meshlens.sharding.compiler.workers import POOL
 from meshlens.sharding.train import abstract_step
 
@@ -29,10 +30,12 @@ def cpu_s() -> float:
     return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def written(case: Case, compiler: str) -> tuple[meshlens.Report, Any, Any]:
+def written(case: Case | LibraryCase, compiler: str) -> tuple[meshlens.Report, Any, Any]:
     """Returns the best of a case's hand-written shardings, and its step and arguments for one device."""
-    best = meshlens.sweep_program(functools.partial(by_hand, case), case.by_hand, compiler=compiler)[0]
-    return best, train_step(case), arguments(case)
+    best = meshlens.sweep_program(case.on_mesh, case.by_hand, compiler=compiler)
+    if best.failures:
+        print(f"Hand-written shardings that failed: {best.failures}")
+    return best[0], *case.on_one_device()
 
 
 def swept(model: str, gpus: int, settings: str, compiler: str) -> tuple[meshlens.Report, Any, Any]:
@@ -52,7 +55,9 @@ def main() -> None:
     parser.add_argument("--verbose", action="store_true")
     parser.add_argument("names", nargs="*", default=[""])
     flags = parser.parse_args()
-    rivals: dict[str, Callable[..., Any]] = {name: functools.partial(written, case) for name, case in CASES.items()}
+    rivals: dict[str, Callable[..., Any]] = {
+        name: functools.partial(written, case) for name, case in (CASES | LIBRARY_CASES).items()
+    }
     rivals |= {name: functools.partial(swept, *settings) for name, settings in BUILT_IN.items()}
     for name, rival in rivals.items():
         if any(part in name for part in flags.names):

@@ -109,10 +109,11 @@ class Search:
         *outer, inner = range(len(sizes))
         starts = []
         for moves in self._role_moves(sizes, blank, inner):
-            plan = self._best(sizes, blank, inner, moves)
-            starts.append(self._descent(plan, outer, fine=False))
-            if not outer:  # with and without the weights split, which the estimate cannot always tell apart
-                starts += [self._best(sizes, blank, inner, move[None]) for move in moves]
+            plan = self._descent(self._best(sizes, blank, inner, moves), outer, fine=False)
+            # The outermost axis with and without the weights split, which the estimate cannot always tell apart.
+            roles = self._role_moves(sizes, plan.choice, 0) if outer else [moves]
+            own = min(roles, key=lambda role: self._best(sizes, plan.choice, 0, role).cost)
+            starts += [plan, *(self._best(sizes, plan.choice, 0, move[None]) for move in own)]
         starts = self._distinct(starts)
         yield from starts
         for start in starts[:3]:
@@ -221,7 +222,8 @@ class Search:
             labels, covered = [lead], having[lead[0]].copy()
             for class_ in by_work:
                 own = self._products * having[class_]
-                if own @ covered < 0.1 * own.sum():
+                is_table = self._arguments @ having[class_] > 0.01 and not covered @ having[class_]  # as of embeddings
+                if is_table or own @ covered < 0.1 * own.sum():
                     labels.append((class_, 0))
                     covered |= having[class_]
             wishes = [self._preference(label) * (1 + 2 * (len(labels) - at)) ** 2 for at, label in enumerate(labels)]

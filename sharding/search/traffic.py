@@ -66,6 +66,7 @@ class Traffic:
         self.edges: dict[Edge, Load] = defaultdict(Load)
         self.own_bytes = np.zeros(len(classes.families))
         self._readers: dict[tuple[int, Edge], Operation] = {}
+        self._fusions: set[tuple[int, bool, bool]] = set()
         for operation, member in zip(self._operations, classes.operations, strict=True):
             for slot in range(len(operation.slots)):
                 self._add_slot(operation, member, slot)
@@ -78,6 +79,10 @@ class Traffic:
         sized = operation.slots if operation.kind == "link" else [tensor]  # a scan passes on one slice at a time
         size = min(self._graph.tensors[number].bytes for number in sized)
         hbm_bytes = self._hbm_bytes(operation, tensor, size) * operation.count
+        if operation.kind == "fusible":  # those that read one array in one pass make one kernel
+            fusion = tensor, operation.backward, is_result
+            hbm_bytes = 0 if fusion in self._fusions else hbm_bytes
+            self._fusions.add(fusion)
         home, dims = self.classes.tensors[tensor], slot_dims(operation, member.own, slot)
         if home == (member.family, dims):
             self.own_bytes[member.family] += hbm_bytes

@@ -30,6 +30,7 @@ MAX_ROUNDS = 4
 FINALISTS = 4  # that go on from the host compiler to the cuda compiler
 LONG_STEP = 10_000  # operations, from which the cuda compiler takes minutes and gets half as many
 USUAL_RATIO = 1.2  # of a compiled time to its estimate, at most, where XLA does as the plan says
+STYLE_ERROR = 0.1  # by how much the estimate may favour one style of plan over another
 REPEAT_COST = 0.04  # a plan counts as this much slower for each one of its style that goes before it in a round
 AS_WRITTEN = "as written"
 
@@ -126,7 +127,8 @@ class Solver:
     def _promising(self, plans: Sequence[Plan], trials: Sequence[Trial]) -> Iterator[tuple[Plan, int]]:
         """Yields the plans that may beat the trials, likeliest first, each with the level of constraints to try.
 
-        A plan is expected to take its estimate times the ratio that the best trial of its style had.
+        A plan is expected to take its estimate times the ratio that the best trial of its style had. A style that
+        has not been tried gets the benefit of the doubt.
         """
         best_s = min((trial.report.step_time_s for trial in trials if trial.report.fits), default=math.inf)
         ratios: dict[object, float] = {}
@@ -138,7 +140,7 @@ class Solver:
         for plan in plans:
             style = self._search.style(plan)
             if plan not in tried:
-                expected_s, detail = plan.cost * ratios.get(style, usual), PRODUCTS
+                expected_s, detail = plan.cost * ratios.get(style, usual * (1 - STYLE_ERROR)), PRODUCTS
             elif ratios[style] > 1.1 * usual:  # it may only have needed more constraints
                 expected_s, detail = plan.cost * usual * 1.1, OPERANDS
             else:
