@@ -63,7 +63,7 @@ class Estimator:
             return np.array(rows, dtype)
 
         # One edge and one load whose fields are arrays over all the edges.
-        self._edges: Any = Edge(*map(column, Edge._fields, (int, int, np.int8, np.int8, bool, bool, float, float)))
+        self._edges: Any = Edge(*map(column, Edge._fields, (int, int, np.int8, np.int8, bool, bool, float)))
         self._loads: Any = Load(*(column(field, float) for field in vars(Load())))
         self._runner = np.where(self._edges.is_result, self._edges.source, self._edges.target)  # the operation's family
         hbm_bytes = traffic.own_bytes + np.bincount(self._runner, self._loads.hbm_bytes, len(self.flops_s))
@@ -116,8 +116,8 @@ class Estimator:
         def collective_s(kind: int, axes: np.ndarray, buffer_split: np.ndarray) -> np.ndarray:
             return size / shards[buffer_split] * per_byte[kind, axes] + runs * latency_s[kind, axes]
 
-        reduce_s = collective_s(_ALL_REDUCE, reduced, was_split | scattered) * edges.hoisted[at]
-        time_s = (collective_s(_REDUCE_SCATTER, scattered, was_split) + reduce_s) * edges.summed[at]
+        reduce_s = collective_s(_ALL_REDUCE, reduced, was_split | scattered) * edges.all_reduced[at]
+        time_s = collective_s(_REDUCE_SCATTER, scattered, was_split) + reduce_s
         time_s += collective_s(_ALL_GATHER, gathered, kept) + collective_s(_ALL_TO_ALL, moved, was_split)
         # XLA gathers or scatters several dimensions one after the other, each at up to the full size.
         apart = _differ(np.where(new == WHOLE, old, np.where(old == PARTIAL, new, WHOLE)))

@@ -245,6 +245,8 @@ def _lookup(
     for dim, row_dim in windows:
         if table[dim] == rows[row_dim]:
             shared.append(_tied(*in_table(dim), (2, row_dim)))
+        elif rows[row_dim] == 1:  # as a dynamic slice under `vmap` has it
+            indexed.append(_tied(*in_table(dim)))
     for dim, row_dim in enumerate(_others(rows, window_dims)):
         if dim in batch:
             shared.append(_tied(*in_table(batch[dim]), (1, dim), (2, row_dim)))

@@ -5,7 +5,6 @@ gives data parallelism, the MLP's width with the heads and the vocabulary gives 
 then changes one axis at a time for a whole class, a part of one or a single family, while the estimate improves.
 """
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -177,13 +176,15 @@ class Search:
         return (self._sizes > 0) & (self._sizes % (parts * sizes[axis]) == 0), parts
 
     def _role_moves(self, sizes: tuple[int, ...], choice: np.ndarray, axis: int) -> Iterator[np.ndarray]:
-        """For each role: what it does not reach stays whole, is split if it is large, or stays as it is."""
+        """For each role: what it does not reach is whole, is split if it is large or a weight, or stays as it is."""
         free, parts = self._free(sizes, choice, axis)
         rests = [np.full(len(choice), WHOLE)]
-        # A large array is split along the dimension that other axes already split, or along one that none does.
-        for power, least in itertools.product((4.0, -4.0), (SMALL_ELEMENTS, 32 * SMALL_ELEMENTS)):
+        large, weights = self._elements >= SMALL_ELEMENTS, self._arguments > 0
+        # An array is split along the dimension that other axes already split, or along one that none does.
+        for power in (4.0, -4.0):
             spare = _preferred(free * (self._majors < 0) * self._sizes * parts**power)
-            rests.append(np.where((self._elements >= least) & (spare != _KEEP), spare, WHOLE))
+            for chosen in (large & weights, (self._elements >= 32 * SMALL_ELEMENTS) & weights, large):
+                rests.append(np.where(chosen & (spare != _KEEP), spare, WHOLE))
         for role in self._roles:
             own = _preferred(role * free)
             yield np.where(own == _KEEP, [*rests, choice[:, axis]], own)

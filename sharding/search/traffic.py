@@ -29,8 +29,8 @@ class Edge(NamedTuple):
     target_dims: tuple[int, ...]
     is_result: bool
     overlaps: bool  # it is off the activations' critical path, as weights and their gradients are
-    hoisted: float = 1.0  # the share of its all-reduces that is left once XLA sums a loop's iterations first
-    summed: float = 1.0  # the share of all its reductions that is left once XLA adds several results first
+    # The share of its all-reduces that is left once XLA has first added up a loop's iterations, or several results.
+    all_reduced: float = 1.0
 
 
 @dataclass
@@ -89,9 +89,9 @@ class Traffic:
             return
         overlaps = tensor not in self.activations or tensor not in self._feeding
         if is_result:
-            hoisted = min(self._accumulated.get(tensor, math.inf) / (operation.count or 1), 1)
-            summed = 0.5 if tensor in self._addends else 1
-            edge = Edge(member.family, home.family, dims, home.own, True, overlaps, hoisted, summed)
+            left = self._accumulated.get(tensor, math.inf) / (operation.count or 1)
+            all_reduced = min(left, 0.5 if tensor in self._addends else 1)
+            edge = Edge(member.family, home.family, dims, home.own, True, overlaps, all_reduced)
         else:
             edge = Edge(home.family, member.family, home.own, dims, False, overlaps)
         load = self.edges[edge]

@@ -32,6 +32,7 @@ def kernel_gradient(shape, **settings):
 
 
 ROWS = lax.GatherDimensionNumbers(offset_dims=(2,), collapsed_slice_dims=(0,), start_index_map=(0,))
+SLICES = lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(), start_index_map=(0,))
 PICKS = lax.GatherDimensionNumbers((), (1,), (1,), operand_batching_dims=(0,), start_indices_batching_dims=(0,))
 INTO_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
 # A function, its operands, and the size of each factor that can be split with no exchange.
@@ -41,6 +42,7 @@ OPERATIONS = {
     "depthwise": (lambda x, k: conv(x, k, feature_group_count=4), [(2, 10, 12, 4), (3, 3, 1, 8)], [2, 4]),
     "kernel's gradient": (kernel_gradient((3, 3, 4, 6)), [(2, 10, 12, 4), (2, 10, 12, 6)], [2, 4, 6]),
     "lookup": (lambda x, at: lax.gather(x, at, ROWS, (1, 6), mode="clip"), [(8, 6), ints(2, 4, 1)], [2, 4, 6, 8]),
+    "mapped slice": (lambda x, at: lax.gather(x, at, SLICES, (1, 6), mode="clip"), [(8, 6), ints(4, 1)], [4, 6, 8]),
     "batched gather": (lambda x, at: lax.gather(x, at, PICKS, (1, 1), mode="clip"), [(4, 6), ints(4, 2, 1)], [2, 4, 6]),
     "scatter": (lambda x, at, y: lax.scatter_add(x, at, y, INTO_ROWS), [(8, 6), ints(4, 1), (4, 6)], [4, 6, 8]),
     "split heads": (lambda x: x.reshape(2, 4, 3), [(2, 12)], [2, 4]),
