@@ -166,6 +166,36 @@ def equinox_decoder(c: Constrain) -> tuple[Any, tuple[Any, ...]]:
     return step, (*eqx.filter_eval_shape(start, jax.random.key(0)), {"tokens": tokens, "labels": tokens})
 
 
+def equinox_convnext(c: Constrain) -> tuple[Any, tuple[Any, ...]]:
+    """A channels-first ConvNeXt with depthwise convolutions, on 16 large images."""
+
+    def start(key: jax.Array) -> Any:
+        conv = functools.partial(eqx.nn.Conv2d, key=key, dtype=BF16)
+        stages = [
+            [conv(before, width, 4, 4), conv(width, width, 7, padding=3, groups=width)]
+            + [conv(width, 4 * width, 1), conv(4 * width, width, 1)] * 3
+            for before, width in ((3, 512), (512, 2048))
+        ]
+        return stages, optax.sgd(0.1, 0.9).init(eqx.filter(stages, eqx.is_array))
+
+    def loss(stages: Any, batch: Any) -> jax.Array:
+        x = batch["images"]
+        for down, depthwise, *pointwise in stages:
+            x = c(jax.vmap(depthwise)(jax.vmap(down)(x)), "batch", None, "seq")
+            for up, back in zip(pointwise[::2], pointwise[1::2], strict=True):
+                hidden = c(jax.vmap(up)(jax.nn.standardize(x, 1)), "batch", "mlp", "seq")
+                x += c(jax.vmap(back)(jax.nn.gelu(hidden)), "batch", None, "seq")
+        return cross_entropy(x.mean((2, 3)), batch["classes"])
+
+    @eqx.filter_jit(donate="all")
+    def step(stages: Any, state: Any, batch: Any) -> Any:
+        updates, state = optax.sgd(0.1, 0.9).update(eqx.filter_grad(loss)(stages, batch), state)
+        return eqx.apply_updates(stages, updates), state
+
+    batch = {"images": ARRAY((16, 3, 2048, 2048), BF16), "classes": ARRAY((16,), jnp.int32)}
+    return step, (*eqx.filter_eval_shape(start, jax.random.key(0)), batch)
+
+
 _TOKENS = {"tokens|labels": "batch seq"}
 LIBRARY_CASES = {
     "Flax linen encoder": LibraryCase(
@@ -188,5 +218,11 @@ LIBRARY_CASES = {
         | {"down.weight": "embed mlp", "(embed|head).weight": "vocab embed", **_TOKENS},
         gpus=32,
         by_hand=("fsdp=8,tp=4", "fsdp=8,sp=4", "dp=8,tp=4", "dp=8,sp=4", "fsdp=4,sp=8", "fsdp=8,cp=4"),
+    ),
+    "Equinox ConvNeXt": LibraryCase(
+        equinox_convnext,
+        {"images": "batch - seq", "classes": "batch", r"\.[246]\.(weight|bias)": "mlp", r"\.[357]\.weight": "- mlp"},
+        gpus=64,
+        by_hand=("dp=16,cp=4", "dp=16,tp=4", "dp=8,cp=8"),
     ),
 }
