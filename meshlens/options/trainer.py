@@ -62,11 +62,12 @@ class TrainerOptions(JobOptions, HardwareOptions):
         return options
 
     def target(self) -> Target:
-        """Returns what the step is priced on. MaxText runs a program on each device of a chip."""
+        """Returns what the step is priced on. MaxText's program depends on the chips, and on their devices."""
         target = super().target()
         if not target.stack.is_maxtext:
             return target
-        return replace(target, stack=replace(target.stack, devices_per_chip=target.cluster.gpu.devices))
+        devices, on_tpus = target.cluster.gpu.devices, target.cluster.topology.kind == "torus"
+        return replace(target, stack=replace(target.stack, devices_per_chip=devices, on_tpus=on_tpus))
 
     def problem(self, job: Job, gpus: int, more: Mapping[str, str] = {}) -> Problem:
         """Returns what is to be priced. `more` has further options that its output should restate."""

@@ -301,6 +301,7 @@ def unwritable(job: Job, cluster: Cluster) -> tuple[str, ...]:
     lacks = {
         "sparse attention that skips keys": job.model.index_heads,
         "block-scaled matmuls on other chips than Blackwell": job.operands.block and architecture != "blackwell",
+        "block-scaled experts": job.operands.block and job.model.experts,
         "quantized experts on GPUs, but for --dispatch=einsum": dropless and job.quantized and not on_tpus,
         f"quantized experts on TPUs whose widths {LANES} does not divide": _tiles_exactly(job, cluster)
         and math.gcd(job.model.d_model, job.model.d_ff_expert) % LANES,
@@ -352,14 +353,15 @@ def limits(run: Run) -> Iterator[Rule]:
     yield Rule(~unwrapped | (pp == 1), "remat", lambda: "a pipeline's iterations are always checkpointed")
     yield Rule(~(unwrapped & layout.offloads("activations")), "offload", lambda: "only a remat policy can offload")
     on_amd = run.cluster.gpu.architecture == "cdna"
+    delayed_scaling = job.precision == "fp8" and not run.on_tpus and (on_amd or model.experts)
     overlaps = not (run.on_tpus or on_amd or job.precision == "int8" or model.experts)
     yield Rule(
         (tp == 1) | (overlaps or not layout.tp_overlap), "tp_overlap", lambda: "it needs Transformer Engine's matmuls"
     )
     yield Rule(
-        (layout.microbatches(job.batch) == 1) | (pp > 1) | (not (on_amd and job.precision == "fp8")),
+        (layout.microbatches(job.batch) == 1) | (pp > 1) | (not delayed_scaling),
         "microbatch",
-        lambda: "its fp8 on AMD's GPUs does not go with gradient accumulation",
+        lambda: "its fp8 for MoE or AMD's GPUs does not go with gradient accumulation",
     )
     yield Rule(~layout.offloads("optimizer") | (not job.lora), "offload", lambda: "its fine-tuning has none")
     yield Rule((layout.zero != 1) | (not job.lora), "zero", lambda: "its adapters are whole on every device")

@@ -231,6 +231,8 @@ def _gpu_kernels(run: Run) -> dict[str, object]:
         keys |= {"attention": "cudnn_flash_te", "max_segments_per_seq": MAX_SEGMENTS}
     if job.precision == "fp8" and run.cluster.gpu.architecture == "cdna":
         keys["quantization"] = "nanoo_fp8"
+    elif job.precision == "fp8" and job.model.experts:  # Transformer Engine has no einsum for the dense dispatch
+        keys["quantization"] = "fp8"
     elif job.quantized:  # the recipes with delayed scaling refuse gradient accumulation
         schemes = {"fp8": "te_mxfp8" if job.fp8_scaling == "block" else "te_fp8_currentscaling", "fp4": "te_nvfp4"}
         keys["quantization"] = schemes.get(job.precision, "int8")

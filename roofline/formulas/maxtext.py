@@ -129,8 +129,8 @@ def _in_muon(local: PerGpu) -> Amount:
 def _copies(local: PerGpu, parts: Held) -> Amount:
     """Further copies of the weights and their gradients, which live through the whole backward pass."""
     job, layout, model = local.job, local.layout, local.model
-    if job.lora:  # its fine-tuning step returns the frozen weights, and does not donate them
-        return parts["weights"]
+    if job.lora:  # its fine-tuning step returns the frozen weights, which XLA copies on GPUs
+        return 0 if local.stack.on_tpus else parts["weights"]
     table = model.vocab * model.d_model * job.itemsize
     # A loop over microbatches holds the gradients' sum beside those of one, and the embedding's is made whole.
     looped = (layout.pp > 1) | (local.microbatches > 1)

@@ -33,6 +33,7 @@ class Stack:
     balances_stages: bool  # the last pipeline stage gets fewer layers, to make up for the head
     is_maxtext: bool = False  # its program is MaxText's, which formulas/maxtext.py describes
     devices_per_chip: int = 1  # that each gather the weights, where the program's facts tell them apart
+    on_tpus: bool = False  # where the program differs by the kind of chip
     gathers_logits: bool = False  # every tensor-parallel GPU computes the loss over the whole vocabulary
     fused_norms: bool = False  # a norm, and the residual add before it, are each one hand-written kernel
     scatters_hops: bool = False  # without `sp`, each tp rank still sends only its slice to the next stage
