@@ -165,11 +165,6 @@ def broken_rules(job: Job, layout: Layout) -> list[Rule]:
     return [rule for rule in _rules(job, layout) if not rule.holds]
 
 
-def row_mask(job: Job, layouts: Layout) -> Amount:
-    """Returns which of a list of layouts are valid for some `zero`."""
-    return valid(job, replace(layouts, zero=1))
-
-
 def check_layout(job: Job, layout: Layout, gpus: int | None = None) -> None:
     """Raises for the first broken rule, with the nearest value that mends it."""
     check_gpus(layout.gpus)

@@ -16,7 +16,6 @@ _ANNOTATION = re.compile(
     r"Sharding|SPMD\w+Shape|xla\.sdy\..*|LayoutConstraint|AssumeGatherIndicesInBound|Noop|NopReturnToken|Pin|Unpin"
 )
 _MOVES = {"MoveToHost": "to-host", "MoveToDevice": "to-device"}
-_ASYNC_STEP = re.compile(r"(.+)-(start|update|done)")
 _XLAS_OWN_NAME = re.compile(r"[a-z][a-z-]*+\.\d++")  # as `reshape.69`, in the place of a name stack
 _ON_HOST = re.compile(r'_xla_compute_type="host"|execution_thread="host"|custom_call_target="HostExecute"')
 _NOT_ASYNC = ("send-done", "recv-done")
