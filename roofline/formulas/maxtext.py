@@ -135,6 +135,10 @@ def _copies(local: PerGpu, parts: Held) -> Amount:
     # A loop over microbatches holds the gradients' sum beside those of one, and the embedding's is made whole.
     looped = (layout.pp > 1) | (local.microbatches > 1)
     gradients = parts["gradients"] * looped + table * (looped | (layout.tp > 1)) * (layout.fsdp > 1)
+    if not local.stack.on_tpus:  # XLA's GPU compiler casts the weights' shards once, before that loop
+        gradients = gradients + parts["weights"] * job.itemsize / STATE_BYTES[job.master_dtype] * looped * (
+            layout.zero == 3
+        )
     replica = STATE_BYTES[job.master_dtype] * model.params / (layout.tp * layout.pp)  # which ZeRO-1 starts from
     # Each device of a chip gathers the weights for itself.
     gathered = 2 * max(table, model.params / model.layers * job.itemsize * (not model.experts))

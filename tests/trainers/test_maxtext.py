@@ -244,9 +244,11 @@ def ledgers(layout, model="llama3-8b", batch=64):
     return [formula_ledger(job, Layout.of(layout), stack) for stack in ("jax", "maxtext")]
 
 
-def test_accumulation_holds_a_second_gradient_and_the_whole_embeddings():
+def test_accumulation_holds_a_second_gradient_cast_weights_and_the_whole_embeddings():
     ours, theirs = ledgers("fsdp=32,microbatch=1,remat=full")
-    assert theirs.memory_bytes - ours.memory_bytes == pytest.approx(8.03e9 * 4 / 32 + 128256 * 4096 * 2, rel=0.001)
+    assert theirs.memory_bytes - ours.memory_bytes == pytest.approx(
+        8.03e9 * (4 + 2) / 32 + 128256 * 4096 * 2, rel=0.001
+    )
     ours, theirs = ledgers("fsdp=32,microbatch=2,remat=full")
     assert theirs.memory_bytes == ours.memory_bytes
 
