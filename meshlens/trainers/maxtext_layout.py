@@ -345,6 +345,7 @@ def limits(run: Run) -> Iterator[Rule]:
         )
         devices = np.where(layout.ep > 1, layout.ep * sharing_devices(run), 1)
         yield Rule(model.experts % devices == 0, "ep", lambda: f"its devices must divide the {model.experts} experts")
+        yield Rule((layout.ep > 1) | (job.ep_kernel != "all_gather"), "ep", lambda: "its ring of experts needs several")
         yield Rule(layout.etp == tp, "etp", lambda: "the tp GPUs always split each expert, so etp is tp")
     yield Rule((layout.zero != 1) | (layout.fsdp == 1), "zero", lambda: "it does not go with fsdp")
     yield Rule((layout.zero != 2) | (pp > 1), "zero", lambda: "only a pipeline keeps its weights gathered")
