@@ -7,6 +7,7 @@ spells them out. With `--check`, it only tells whether the stub is current.
 import inspect
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import meshlens
@@ -57,7 +58,7 @@ def signature(name: str, call: Call, returned: str) -> str:
     if name == "shard":  # it also takes a function in place of a script
         positional = ["script: Any = ..."]
         keywords += ["compiler_options: dict[str, Any] | None = ...", "timeout_s: float | None = ..."]
-    summary = (inspect.getdoc(call.solve) or "").split("\n\n")[0]
+    summary = textwrap.fill((inspect.getdoc(call.solve) or "").split("\n\n")[0], 110, subsequent_indent="    ")
     return f'def {name}({", ".join([*positional, rest, *keywords])}) -> {returned}:\n    """{summary}"""\n'
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from meshlens.commands.run.command import machines_of
 from meshlens.roofline.hardware.cluster import load_cluster
-from meshlens.sharding.capture.process import Launch, Launcher
+from meshlens.sharding.capture.process import Launcher, ProcessSettings
 from meshlens.sharding.capture.records import Request
 
 FILES, REPEATS = 50_000, 9
@@ -54,7 +54,7 @@ def confinement() -> None:
     seconds: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
     for confined in (True, False) * REPEATS:
         clock_s, cpu_s = time.perf_counter(), cpu_of_children_s()
-        with Launcher(Launch(confined=confined)) as launcher:
+        with Launcher(ProcessSettings(confined=confined)) as launcher:
             assert launcher.capture(request).ending.kind == "finished"
         seconds[confined].append((time.perf_counter() - clock_s, cpu_of_children_s() - cpu_s))
     with_it, without = ([statistics.median(column) for column in zip(*rows, strict=True)] for rows in seconds.values())

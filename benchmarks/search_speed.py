@@ -18,7 +18,7 @@ from statistics import median
 from unittest import mock
 
 from meshlens.roofline.hardware.cluster import load_cluster
-from meshlens.roofline.search import Found, Space, search
+from meshlens.roofline.search import Search, Space, search
 from meshlens.roofline.search import branches as blocks
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.models import load_model
@@ -72,7 +72,7 @@ def processes() -> None:
         )
 
 
-def every_mesh(model: str, batch: int, preset: str, gpus: int, stack: str, *, bounded: bool) -> tuple[Found, float]:
+def every_mesh(model: str, batch: int, preset: str, gpus: int, stack: str, *, bounded: bool) -> tuple[Search, float]:
     """A search that has found the best layout of every mesh, and its CPU seconds. With no bounds it prices them all."""
     job, space, start = Job(load_model(model), batch, 4096), Space().runnable_on(stack), time.process_time()
     with mock.patch.object(blocks, "FEW_BRANCHES", blocks.FEW_BRANCHES if bounded else math.inf):

@@ -164,7 +164,8 @@ def run(
     plot: _Text | None = ...,
     trace: _Text | None = ...,
 ) -> ScriptRun:
-    """Runs a training script unchanged, as though `jax.devices()` were a cluster, and prices the programs it compiles."""
+    """Runs a training script unchanged, as though `jax.devices()` were a cluster, and prices the programs it
+    compiles."""
 
 def shard(
     script: Any = ...,
@@ -201,7 +202,8 @@ def shard(
     compiler_options: dict[str, Any] | None = ...,
     timeout_s: float | None = ...,
 ) -> FoundSharding:
-    """Finds the mesh and the shardings with which a step is fastest and fits. Nothing is allocated, and nothing runs."""
+    """Finds the mesh and the shardings with which a step is fastest and fits. Nothing is allocated, and nothing
+    runs."""
 
 def plan(
     *,

@@ -13,7 +13,7 @@ from meshlens.roofline.findings.checks import with_findings
 from meshlens.roofline.hardware.cluster import Cluster
 from meshlens.roofline.ledger import Ledger
 from meshlens.roofline.report import Report
-from meshlens.roofline.search import Abilities, Choice, Found, Space
+from meshlens.roofline.search import Abilities, Choice, Search, Space
 from meshlens.roofline.search.exact import complete, search_on
 from meshlens.roofline.search.reports import formula_reports
 from meshlens.roofline.target import Target
@@ -24,7 +24,7 @@ from meshlens.trainers.trainer import Launch, Run
 
 if TYPE_CHECKING:
     from meshlens.trainers.config import Config
-    from meshlens.trainers.trainer import Trainer
+    from meshlens.trainers.trainer import TrainerSpec
 
 
 def label(layout: Layout) -> str:
@@ -32,7 +32,7 @@ def label(layout: Layout) -> str:
     return layout.mesh_text() + (f",ep={layout.ep}" if layout.ep > 1 else "")
 
 
-def runnable(space: Space, target: Target, trainer: "Trainer | None") -> Space:
+def runnable(space: Space, target: Target, trainer: "TrainerSpec | None") -> Space:
     """Returns the space without what the trainer cannot run or, with no trainer, the stack. Pins override both."""
     if not trainer:
         return space.runnable_on(target.stack)
@@ -57,7 +57,7 @@ class Problem:
     target: Target
     gpus: int
     options: tuple[tuple[str, str], ...] = ()
-    trainer: "Trainer | None" = None
+    trainer: "TrainerSpec | None" = None
     config: "Config | None" = None
 
     @property
@@ -76,11 +76,11 @@ class Problem:
             self.trainer.check_job(self.job, self.cluster)
         return runnable(space, self.target, self.trainer)
 
-    def search(self, space: Space) -> Found:
+    def search(self, space: Space) -> Search:
         """Searches a space of layouts by the formulas."""
         return search_on(self.target, self.job, self.gpus, self.runnable(space))
 
-    def complete(self, layout: str) -> Found:
+    def complete(self, layout: str) -> Search:
         """Searches the settings that a written layout leaves out."""
         space = self.runnable(Space())
         try:
@@ -91,7 +91,7 @@ class Problem:
                 self.trainer.check_layout(Run(self.job, self.cluster, nearest.layout), parse_layout(layout))
             raise
 
-    def _complete(self, layout: str, space: Space) -> Found:
+    def _complete(self, layout: str, space: Space) -> Search:
         return complete(self.target, self.job, layout, gpus=self.gpus, space=space)
 
     @cached_property

@@ -104,7 +104,7 @@ def maxtext_report(
     Raises:
         InputError: MaxText did not reach its step.
     """
-    from meshlens.sharding.capture.process import Launch, Launcher
+    from meshlens.sharding.capture.process import Launcher, ProcessSettings
     from meshlens.sharding.capture.records import Request
 
     from .run.command import machines_of
@@ -121,7 +121,7 @@ def maxtext_report(
     request = Request(script=script, is_module=script == module, args=args, machines=machines)
     # The printed memory fraction follows from the figures that this finds, so it must not limit them.
     environment = {"DECOUPLE_GCLOUD": "TRUE", **launch.environment, "XLA_CLIENT_MEM_FRACTION": "0.99"}
-    process = Launch(python=python, timeout_s=timeout_s, environment=tuple(environment.items()), quiet=True)
+    process = ProcessSettings(python=python, timeout_s=timeout_s, environment=tuple(environment.items()), quiet=True)
     by_device = replace(target, cluster=target.cluster.by_device())
     with Launcher(process) as launcher:
         runner = Runner(launcher, by_device, compiler, cache, None, timeout_s)

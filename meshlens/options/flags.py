@@ -19,7 +19,7 @@ FORMAT = Option("|".join(_FORMATS), "What goes to stdout", one_of(_FORMATS), def
 _HELP_WIDTH, _HELP_INDENT = 100, 26
 
 
-class _Parser(flags.ArgumentParser):
+class _FlagParser(flags.ArgumentParser):
     """Leaves a flag's text for its option to read. absl alone would take the next flag for a missing value."""
 
     def __init__(self, name: str, meta: str) -> None:
@@ -89,7 +89,7 @@ class CommandLine:
         values, serializer = flags.FlagValues(), flags.ArgumentSerializer[Any]()
         values.set_gnu_getopt()
         for name, option in self._flags.items():
-            parser = _Parser(name, self._meta(name))
+            parser = _FlagParser(name, self._meta(name))
             if option.repeats:
                 flag: flags.Flag = flags.MultiFlag(parser, serializer, name, [], option.about)
             else:
@@ -105,7 +105,7 @@ class CommandLine:
             return error.__context__
         # Besides an unknown flag, absl refuses only a last flag that lacks its value.
         typed = getattr(error, "flagname", argv[-1].lstrip("-"))
-        if typed in values and isinstance(parser := values[typed].parser, _Parser):
+        if typed in values and isinstance(parser := values[typed].parser, _FlagParser):
             return parser.lacks_value()
         nearest = difflib.get_close_matches(typed.lower().replace("-", "_"), self._flags, n=1, cutoff=0.5)
         hint = f" Did you mean --{nearest[0]}?" if nearest else ""

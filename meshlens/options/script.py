@@ -12,7 +12,7 @@ from meshlens.roofline.io import expanded
 from .declaration import Options, argument, number, option, switch
 
 if TYPE_CHECKING:
-    from meshlens.sharding.capture.process import Launch
+    from meshlens.sharding.capture.process import ProcessSettings
 
 WHAT, PROCESS = "What to run", "The script's process"
 
@@ -58,11 +58,11 @@ class ScriptOptions(Options):
             raise InputError(f"There is no script {self.script[:200]}. Check the path, or name a module with -m.")
         return path
 
-    def launch(self) -> "Launch":
+    def launch(self) -> "ProcessSettings":
         """Returns how to start the script's process."""
-        from meshlens.sharding.capture.process import Launch
+        from meshlens.sharding.capture.process import ProcessSettings
 
-        return Launch(
+        return ProcessSettings(
             python=self.python or sys.executable,
             timeout_s=self.timeout,
             network=self.network,

@@ -10,7 +10,7 @@ from meshlens.roofline.hardware.stack import load_stack
 from meshlens.roofline.target import Target
 from meshlens.roofline.workload.job import Job
 from meshlens.trainers.config import TRAINERS, Config, load_trainer, read_config
-from meshlens.trainers.trainer import Given, Trainer
+from meshlens.trainers.trainer import Given, TrainerSpec
 
 from .declaration import choice, option
 from .hardware import RUNS_ON, HardwareOptions
@@ -38,7 +38,7 @@ class TrainerOptions(JobOptions, HardwareOptions):
         section=LAUNCHED,
     )
 
-    launcher: Trainer | None = None  # the trainer that either option names
+    launcher: TrainerSpec | None = None  # the trainer that either option names
     own_run: Config | None = None
 
     def configured(self, gpus: int | None) -> Self:
@@ -77,7 +77,7 @@ class TrainerOptions(JobOptions, HardwareOptions):
         restated = tuple((name, text) for name, text in said.items() if name != "gpus")
         return Problem(job, self.target(), gpus, options=restated, trainer=self.launcher, config=self.own_run)
 
-    def _with_own_run(self, source: str, gpus: int | None, trainer: Trainer | None) -> Self:
+    def _with_own_run(self, source: str, gpus: int | None, trainer: TrainerSpec | None) -> Self:
         model = model_of(self.model) if "model" in self.given else None
         given = Given(
             cluster=self.hardware(),

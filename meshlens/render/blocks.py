@@ -114,7 +114,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Series:
+class ChartSeries:
     """Points of one colour, drawn as a line, as markers or as both."""
 
     name: str  # in the legend, unless empty
@@ -131,7 +131,7 @@ class Curves(Block):
 
     x: Axis
     y: Axis
-    series: Sequence[Series]
+    series: Sequence[ChartSeries]
 
 
 @dataclass(frozen=True)

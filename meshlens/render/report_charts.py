@@ -24,12 +24,12 @@ from .blocks import (
     VERMILION,
     Axis,
     Bars,
+    ChartSeries,
     Curves,
     Fill,
     Group,
     Mesh,
     Point,
-    Series,
     axis_colors,
     log_axis,
     styles,
@@ -184,7 +184,7 @@ def layouts_roofline(reports: Sequence[Report], labels: Sequence[str], drawn: Se
         roofs.append(
             _slope(name.partition(" of ")[0].removeprefix("between ") * apart, color, rate, peak, x_axis, y_axis)
         )
-        dots.append(Series(f"{name}, {show_bytes(rate)}/s", color, points[name], marker=marker))
+        dots.append(ChartSeries(f"{name}, {show_bytes(rate)}/s", color, points[name], marker=marker))
     return Curves(
         title="Roofline",
         caption="A layout has a point for each kind of traffic, under the ceiling of its colour. "
@@ -210,7 +210,7 @@ def kernels_roofline(report: Report) -> Curves:
     peak, rate = _peak_flops(report), report.cluster.gpu.hbm_bytes_per_s
     x_axis, y_axis = _roofline_axes([point for other in points.values() for point in other], peak, [rate])
     dots = [
-        Series(KINDS[kind], color, points[kind], marker=marker)
+        ChartSeries(KINDS[kind], color, points[kind], marker=marker)
         for kind, (color, marker) in zip(KINDS, styles(), strict=False)
         if points[kind]
     ]
@@ -230,14 +230,16 @@ def _roofline_axes(points: list[Point], peak: float, rates: list[float]) -> tupl
     return log_axis("FLOPs for each byte moved", [*corners, *(point.x for point in points)]), y_axis
 
 
-def _slope(name: str, color: str, rate: float, peak: float, x: Axis, y: Axis) -> Series:
+def _slope(name: str, color: str, rate: float, peak: float, x: Axis, y: Axis) -> ChartSeries:
     start = max(x.low, y.low * TERA / rate)
-    return Series("", color, [Point(start, start * rate / TERA), Point(peak / rate, peak / TERA, tag=name)], "solid")
+    return ChartSeries(
+        "", color, [Point(start, start * rate / TERA), Point(peak / rate, peak / TERA, tag=name)], "solid"
+    )
 
 
-def _peak(peak: float, fastest: float, x: Axis) -> Series:
+def _peak(peak: float, fastest: float, x: Axis) -> ChartSeries:
     points = [Point(peak / fastest, peak / TERA), Point(x.high, peak / TERA)]
-    return Series(f"peak, {whole(peak / TERA)} TFLOP/s", INK, points, "solid")
+    return ChartSeries(f"peak, {whole(peak / TERA)} TFLOP/s", INK, points, "solid")
 
 
 # Where a mesh lies on the hardware: in words, and as a picture of one group of each axis.

@@ -23,7 +23,7 @@ HOST_LINK = "host link"
 
 
 @dataclass
-class Traffic:
+class AxisTraffic:
     """The collectives of one kind on one track: their hidden and exposed seconds, and their bytes."""
 
     hidden_s: float = 0.0
@@ -32,11 +32,13 @@ class Traffic:
 
 
 @dataclass
-class Load:
+class TimedWork:
     """The work of one part of the step in one phase, over the whole step on the mean stage."""
 
     kernels: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # seconds by name
-    traffic: dict[tuple[str, str], Traffic] = field(default_factory=lambda: defaultdict(Traffic))  # by track and kind
+    traffic: dict[tuple[str, str], AxisTraffic] = field(
+        default_factory=lambda: defaultdict(AxisTraffic)
+    )  # by track and kind
 
     @cached_property
     def kernels_s(self) -> float:
@@ -49,7 +51,7 @@ class Load:
         return self.kernels_s + sum(traffic.exposed_s for traffic in self.traffic.values())
 
 
-Loads = dict[tuple[str, str], Load]  # by part and phase
+Loads = dict[tuple[str, str], TimedWork]  # by part and phase
 
 
 def gather_loads(price: Price) -> Loads:
@@ -57,7 +59,7 @@ def gather_loads(price: Price) -> Loads:
 
     The backward pass is there twice: whole, and as `input gradients` and `weight gradients`.
     """
-    loads: Loads = defaultdict(Load)
+    loads: Loads = defaultdict(TimedWork)
     for kernel, run_s in zip(price.ledger.kernels, price.kernel_s, strict=True):
         phase, seconds = phase_of(kernel), float(run_s * kernel.count)
         name = kernel_name(kernel_label(kernel)) + (" (recomputed)" if kernel.phase == "recompute" else "")
@@ -94,7 +96,7 @@ def _add_host_copies(price: Price, loads: Loads) -> None:
 # The order in which each stage of a pipeline runs its passes, and when each can start.
 
 
-class Pass(NamedTuple):
+class StagePass(NamedTuple):
     """One microbatch through one chunk of layers."""
 
     phase: str  # forward, backward, or its two halves: input gradients and weight gradients
@@ -106,12 +108,12 @@ class Pass(NamedTuple):
 class TimedPass(NamedTuple):
     """A pass, with the times at which it starts and ends."""
 
-    what: Pass
+    what: StagePass
     start_s: float
     end_s: float
 
 
-def order(pipeline: Pipeline, stage: int) -> list[Pass]:
+def order(pipeline: Pipeline, stage: int) -> list[StagePass]:
     """Returns the passes that one stage runs, under a schedule that is not GPipe."""
     if pipeline.stages > 1 and pipeline.schedule == "dualpipe":
         return list(_dualpipe(pipeline, stage))
@@ -121,22 +123,22 @@ def order(pipeline: Pipeline, stage: int) -> list[Pass]:
     return passes
 
 
-def laps(pipeline: Pipeline, stage: int) -> list[Pass]:
+def laps(pipeline: Pipeline, stage: int) -> list[StagePass]:
     """Returns a stage's forward passes. Microbatches enter a round at a time, and circle once for each chunk."""
     stages, microbatches = pipeline.stages, pipeline.microbatches
     return [
-        Pass("forward", microbatch, lap * stages + stage)
+        StagePass("forward", microbatch, lap * stages + stage)
         for first in range(0, microbatches, stages)
         for lap in range(pipeline.virtual)
         for microbatch in range(first, min(first + stages, microbatches))
     ]
 
 
-def _one_forward_one_backward(pipeline: Pipeline, stage: int) -> list[Pass]:
+def _one_forward_one_backward(pipeline: Pipeline, stage: int) -> list[StagePass]:
     """arXiv:2104.04473, figure 4."""
     stages, virtual, forward = pipeline.stages, pipeline.virtual, laps(pipeline, stage)
     backward = [
-        Pass("backward", ahead.microbatch, (virtual - 1) * stages - ahead.chunk + 2 * stage) for ahead in forward
+        StagePass("backward", ahead.microbatch, (virtual - 1) * stages - ahead.chunk + 2 * stage) for ahead in forward
     ]
     later = stages - 1 - stage
     warm_up = min(2 * later + (virtual - 1) * stages if virtual > 1 else later, len(forward))
@@ -144,9 +146,9 @@ def _one_forward_one_backward(pipeline: Pipeline, stage: int) -> list[Pass]:
     return forward[:warm_up] + steady + backward[len(forward) - warm_up :]
 
 
-def _deferring_weights(passes: list[Pass], stage: int) -> Iterator[Pass]:
+def _deferring_weights(passes: list[StagePass], stage: int) -> Iterator[StagePass]:
     """ZB-H1 (arXiv:2401.10241): stage n keeps n weight gradients back, to fill its wait at the end."""
-    deferred: deque[Pass] = deque()
+    deferred: deque[StagePass] = deque()
     for step in passes:
         if step.phase == "forward":
             yield step
@@ -158,7 +160,7 @@ def _deferring_weights(passes: list[Pass], stage: int) -> Iterator[Pass]:
     yield from deferred
 
 
-def _dualpipe(pipeline: Pipeline, stage: int) -> Iterator[Pass]:
+def _dualpipe(pipeline: Pipeline, stage: int) -> Iterator[StagePass]:
     """Even microbatches enter at the first stage and odd ones at the last (arXiv:2412.19437, figure 5).
 
     Capitals are passes of the flow that enters at this stage's nearer end, and small letters of the other: F forward,
@@ -174,7 +176,7 @@ def _dualpipe(pipeline: Pipeline, stage: int) -> Iterator[Pass]:
         letters = letters.replace("P", "F", 1)
 
     counters = {(forward, flow): count(flow, 2) for forward in (True, False) for flow in (0, 1)}
-    deferred: deque[Pass] = deque()
+    deferred: deque[StagePass] = deque()
     for letter in letters:
         if letter == "W":
             yield deferred.popleft()
@@ -182,17 +184,17 @@ def _dualpipe(pipeline: Pipeline, stage: int) -> Iterator[Pass]:
         flow = int(letter.isupper() == (stage > mirror))
         phase = {"f": "forward", "p": "forward", "b": "backward", "i": "input gradients"}[letter.lower()]
         microbatch = next(counters[phase == "forward", flow])
-        yield (stage_pass := Pass(phase, microbatch, mirror if flow else stage, paired=letter in "Pp"))
+        yield (stage_pass := StagePass(phase, microbatch, mirror if flow else stage, paired=letter in "Pp"))
         if phase == "input gradients":
             deferred.append(stage_pass._replace(phase="weight gradients"))
 
 
-def simulate(orders: list[list[Pass]], seconds: Callable[[Pass], float]) -> list[list[TimedPass]]:
+def simulate(orders: list[list[StagePass]], seconds: Callable[[StagePass], float]) -> list[list[TimedPass]]:
     """Starts each pass as soon as its stage is free and the neighbouring chunk has handed over."""
     runs: list[list[TimedPass]] = [[] for _ in orders]
     last_chunk = max(step.chunk for passes in orders for step in passes)
-    handed_s: dict[Pass, float] = {}
-    waiting: dict[Pass, int] = {}
+    handed_s: dict[StagePass, float] = {}
+    waiting: dict[StagePass, int] = {}
     free = list(range(len(orders)))
     while free:
         stage = free.pop()
@@ -213,15 +215,15 @@ def simulate(orders: list[list[Pass]], seconds: Callable[[Pass], float]) -> list
     return runs
 
 
-def _output(stage_pass: Pass) -> Pass:
-    return Pass(
+def _output(stage_pass: StagePass) -> StagePass:
+    return StagePass(
         "backward" if stage_pass.phase == "input gradients" else stage_pass.phase,
         stage_pass.microbatch,
         stage_pass.chunk,
     )
 
 
-def _input(stage_pass: Pass, last_chunk: int) -> Pass | None:
+def _input(stage_pass: StagePass, last_chunk: int) -> StagePass | None:
     """The pass of another chunk that this one needs. What it needs of its own chunk, the order has seen to."""
     chunk = stage_pass.chunk + (-1 if stage_pass.phase == "forward" else 1)
     return (
@@ -334,7 +336,7 @@ class Timeline:
             ]
         self.now_s += _end_s(stages) * stretch
 
-    def _played(self, orders: list[list[Pass]], pieces: Callable[[str, int], Pieces]) -> list[list[Span]]:
+    def _played(self, orders: list[list[StagePass]], pieces: Callable[[str, int], Pieces]) -> list[list[Span]]:
         """The passes from time zero. Microbatches that are not drawn join them as one block, in the steady state."""
         pieces = cache(pieces)
         runs = simulate(orders, lambda stage_pass: self.seconds(pieces(stage_pass.phase, stage_pass.chunk)))

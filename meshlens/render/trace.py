@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from meshlens.roofline.report import Report
 
-from .timeline import Load, Loads, Piece, Span, Timeline
+from .timeline import Loads, Piece, Span, TimedWork, Timeline
 
 # One GPU's blocks of work, as slices on its compute track and on a track for each mesh axis.
 
@@ -61,7 +61,7 @@ def _slices(blocks: list[Span], loads: Loads, detail: Grain) -> Iterator[Slice]:
                 now_s += load.seconds * scale
 
 
-def _kernels(load: Load, now_s: float, scale: float) -> Iterator[Slice]:
+def _kernels(load: TimedWork, now_s: float, scale: float) -> Iterator[Slice]:
     """The costliest by name, in the ledger's order, and the others together."""
     costliest = sorted(load.kernels, key=load.kernels.__getitem__)[-NAMED_KERNELS:]
     named = [(name, seconds) for name, seconds in load.kernels.items() if name in costliest]
@@ -70,7 +70,7 @@ def _kernels(load: Load, now_s: float, scale: float) -> Iterator[Slice]:
         yield Slice("kernels", name, now_s, now_s := now_s + seconds * scale)
 
 
-def _traffic(load: Load, piece: Piece, start_s: float, scale: float, stretch: float) -> Iterator[Slice]:
+def _traffic(load: TimedWork, piece: Piece, start_s: float, scale: float, stretch: float) -> Iterator[Slice]:
     """Hidden traffic runs beside the kernels. Exposed traffic follows them, one collective after another."""
     hidden_s: dict[str, float] = defaultdict(float)
     now_s = start_s + load.kernels_s * scale

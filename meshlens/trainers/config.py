@@ -16,21 +16,21 @@ from meshlens.roofline.workload.rules import check_gpus
 
 from .plain_jax import jax_code, xla_environment
 from .settings import MAX_CONFIG_BYTES, Settings, Unmodelled, read_config_text
-from .trainer import Given, Launch, Run, Trainer, effective, layout_text
+from .trainer import Given, Launch, Run, TrainerSpec, effective, layout_text
 
 TRAINERS = ("maxtext", "megatron", "torchtitan")
 INLINE = "the command line"
 MAX_LAUNCHES = 64  # that are read of one script
 
 
-def load_trainer(name: str) -> Trainer:
+def load_trainer(name: str) -> TrainerSpec:
     """Returns one of `TRAINERS`. Its module is imported only when it is asked for."""
     if name not in TRAINERS:
         raise unknown("trainer", name, TRAINERS)
     return importlib.import_module(f"{__package__}.{name}").TRAINER
 
 
-def launch(run: Run, trainer: Trainer | None, memory_bytes: float) -> Launch:
+def launch(run: Run, trainer: TrainerSpec | None, memory_bytes: float) -> Launch:
     """Returns the way to start a run with a trainer or, with none, the code for a JAX program of one's own.
 
     Args:
@@ -61,7 +61,7 @@ class Config:
     """
 
     source: str
-    trainer: Trainer
+    trainer: TrainerSpec
     job: dict[str, Any]
     settings: dict[str, Any]
     cluster: Cluster
@@ -82,7 +82,7 @@ class Config:
         return layout_text(settings)
 
 
-def read_config(source: str, given: Given, trainer: Trainer | None = None) -> Config:
+def read_config(source: str, given: Given, trainer: TrainerSpec | None = None) -> Config:
     """Reads MaxText's YAML, torchtitan's printed JSON or its TOML, or a script or command line for any trainer.
 
     Nothing in it is run.
@@ -112,7 +112,7 @@ def read_config(source: str, given: Given, trainer: Trainer | None = None) -> Co
     )
 
 
-def _translate(source: str, trainer: Trainer, settings: Settings, given: Given) -> Config:
+def _translate(source: str, trainer: TrainerSpec, settings: Settings, given: Given) -> Config:
     reading = trainer.read(settings, given)
     config = Config(
         source=source,
@@ -127,7 +127,9 @@ def _translate(source: str, trainer: Trainer, settings: Settings, given: Given) 
     return config
 
 
-def _gather(text: str, path: Path, given: Given, wanted: Trainer | None) -> list[tuple[Trainer, Settings, Given]]:
+def _gather(
+    text: str, path: Path, given: Given, wanted: TrainerSpec | None
+) -> list[tuple[TrainerSpec, Settings, Given]]:
     """Finds whose configuration a text is, and returns the keys of each run in it, with the hardware that it orders."""
     from .command_line import find_commands, script_of
 

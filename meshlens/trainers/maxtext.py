@@ -32,7 +32,7 @@ from .maxtext_layout import (
 )
 from .maxtext_model import SHAPE_KEYS, named_model, read_job, read_model, write_job, write_model
 from .settings import REST, Settings, inverse, is_unknown, read_yaml, shown, text_of, trainer_data, unread
-from .trainer import Given, Launch, Reading, Run, Trainer, offload_of
+from .trainer import Given, Launch, ParsedConfig, Run, TrainerSpec, offload_of
 
 BASE = "base.yml"
 MAX_BASE_CONFIGS = 16
@@ -230,7 +230,7 @@ def _unbalanced(cp_kind: str, model: Model) -> bool:
     return cp_kind == "all_to_all" or bool(model.linear_heads)
 
 
-def read(settings: Settings, given: Given) -> Reading:
+def read(settings: Settings, given: Given) -> ParsedConfig:
     """Translates MaxText's keys."""
     model = given.model or read_model(settings)
     settings.skip(*SHAPE_KEYS, "model_name", "global_parameter_scale", "max_target_length")
@@ -247,7 +247,7 @@ def read(settings: Settings, given: Given) -> Reading:
     job["batch"], layout["microbatch"] = _read_batch(settings, layout, given)
     layout |= _read_pipeline(settings, layout, model) | _read_settings(settings, layout, model)
     settings.skip(*_PIPELINE_KEYS)
-    return Reading(job, layout, cluster, gpus_stated)
+    return ParsedConfig(job, layout, cluster, gpus_stated)
 
 
 def _gpus_or_ask(settings: Settings, given: Given) -> Cluster:
@@ -316,7 +316,7 @@ def _read_settings(settings: Settings, layout: dict[str, Any], model: Model) -> 
 
 _TELLING_KEYS = r"(?:base_config|model_name|per_device_batch_size|max_target_length|remat_policy|(?:ici|dcn)_\w+)"
 
-TRAINER = Trainer(
+TRAINER = TrainerSpec(
     name="maxtext",
     title="MaxText",
     version="0.2.7",

@@ -17,7 +17,7 @@ from meshlens.roofline.workload.rules import Rule
 from .command_line import Command, read_flags
 from .megatron_model import SHAPE_KEYS, read_model, read_stages, write_model, write_stages
 from .settings import Settings, inverse, is_unknown, shown, text_of, unread
-from .trainer import Given, Launch, Reading, Run, Trainer, needs_gpus, offload_of
+from .trainer import Given, Launch, ParsedConfig, Run, TrainerSpec, needs_gpus, offload_of
 
 OPTIMIZERS = {"adamw": "adam", "sgd": "sgd", "lion": "lion", "muon": "muon"}
 DISPATCHERS = {"all_to_all": "alltoall", "deepep": "flex", "all_gather": "allgather"}
@@ -306,7 +306,7 @@ def from_command(command: Command) -> Settings:
     return Settings(flags, _flag, unread([*command.unread, *filter(is_unknown, others)]))
 
 
-def read(settings: Settings, given: Given) -> Reading:
+def read(settings: Settings, given: Given) -> ParsedConfig:
     """Translates Megatron's flags. Its data-parallel ranks are whatever GPUs the other axes leave."""
     model = given.model or read_model(settings)
     settings.skip(*SHAPE_KEYS, "seq_length", "global_batch_size")
@@ -326,7 +326,7 @@ def read(settings: Settings, given: Given) -> Reading:
     if model.experts and group > 1 and kernel != ("deepep" if group > given.cluster.domain else "all_to_all"):
         job["ep_kernel"] = kernel
     job["batch"] = given.batch or settings.count("global_batch_size", layout["microbatch"] * ranks)
-    return Reading(job, layout, given.cluster, bool(given.gpus))
+    return ParsedConfig(job, layout, given.cluster, bool(given.gpus))
 
 
 def _read_sharding(settings: Settings, ranks: int) -> dict[str, int]:
@@ -407,7 +407,7 @@ def _read_offload(settings: Settings, model: Model) -> str:
     return offload_of(optimizer=on_host, master=on_host, activations=most)
 
 
-TRAINER = Trainer(
+TRAINER = TrainerSpec(
     name="megatron",
     title="Megatron",
     version="Core 0.21",

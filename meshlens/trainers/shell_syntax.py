@@ -51,7 +51,7 @@ NOTHING: Node = ("list", [])
 
 def parse(text: str) -> Node:
     """Returns the tree of a script. Raises `InputError`, with the line, where Bash would report a syntax error."""
-    parser = _Parser(text + "\n")
+    parser = _ShellParser(text + "\n")
     tree = parser.command_list()
     parser.expect("")
     return tree
@@ -61,7 +61,7 @@ def group_end(text: str, start: int) -> int:
     """Returns the position after the quotation, `$(...)`, `$((...))` or `${...}` that opens at `start`."""
     at = start + (text[start] in "$<>")
     if text[at] == "(" and text[start] != "(" and text[at + 1 : at + 2] != "(":
-        parser = _Parser(text, at + 1)
+        parser = _ShellParser(text, at + 1)
         parser.command_list()
         parser.expect(")")
         return parser.at
@@ -87,7 +87,7 @@ def _nests(text: str, at: int, inside: str) -> bool:
 
 
 @dataclass
-class _Parser:
+class _ShellParser:
     """Recursive descent over Bash's grammar."""
 
     text: str

@@ -25,7 +25,7 @@ from .torchtitan_config import (
     from_file,
     read,
 )
-from .trainer import Launch, Run, Trainer, differences, needs_gpus, shipped_models
+from .trainer import Launch, Run, TrainerSpec, differences, needs_gpus, shipped_models
 
 RECIPE = "my_recipe"  # the module that a launch asks the user to save
 WIDTH = 100  # of the recipe
@@ -49,7 +49,7 @@ _IMPORTS = {
     "distributed.context_parallel": "HeadTailCPLoadBalancer",
     "models.common.attention": "attention cp_attention cp_mla mla",
     "models.common.moe.token_dispatcher": "DeepEPTokenDispatcher",
-    "trainer": "Trainer",
+    "trainer": "TrainerSpec",
 }
 
 
@@ -307,7 +307,7 @@ def _transforms(run: Run) -> Iterator[str]:
         yield _call("LoRATransform", rank=job.lora, target_modules=modules)
 
 
-TRAINER = Trainer(
+TRAINER = TrainerSpec(
     name="torchtitan",
     title="torchtitan",
     version="0.5",

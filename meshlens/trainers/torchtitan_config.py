@@ -17,7 +17,7 @@ from meshlens.roofline.workload.schedules import ceil_div
 
 from .command_line import Command, read_flags
 from .settings import REST, Settings, inverse, is_unknown, read_config_text, read_toml, shown, text_of, unread
-from .trainer import Given, Reading, known_models, offload_of, recognized, shipped_models
+from .trainer import Given, ParsedConfig, known_models, offload_of, recognized, shipped_models
 
 DEGREES = {
     "dp": "data_parallel_replicate_degree",
@@ -125,7 +125,7 @@ def _current(values: dict[str, str]) -> dict[str, str]:
     return {_MOVED_DEGREES.sub("parallelism", _RENAMED.get(key, key)): value for key, value in values.items()}
 
 
-def read(settings: Settings, given: Given) -> Reading:
+def read(settings: Settings, given: Given) -> ParsedConfig:
     """Translates torchtitan's keys."""
     printed = "__class__" in settings
     if printed and settings.text("__class__") != "Trainer.Config":
@@ -139,7 +139,7 @@ def read(settings: Settings, given: Given) -> Reading:
     if settings.meaning("precision.param_dtype", inverse(DTYPES), "bfloat16") == "f32":
         job["precision"] = "fp32"
     job |= {"master_dtype": weights} | ({"state_dtype": weights} if weights == "bf16" else {})
-    return Reading(job, layout, given.cluster, gpus_stated)
+    return ParsedConfig(job, layout, given.cluster, gpus_stated)
 
 
 def _read_mesh(settings: Settings, given: Given) -> tuple[dict[str, Any], bool]:

@@ -119,7 +119,7 @@ class Given:
         return self.gpus or math.lcm(self.usual_gpus, multiple)
 
 
-class Reading(NamedTuple):
+class ParsedConfig(NamedTuple):
     """A configuration in our terms: the keywords of its `Job`, and the settings of its `Layout`."""
 
     job: dict[str, Any]
@@ -132,7 +132,7 @@ Rules = Callable[[Run], Iterable[Rule]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trainer:
+class TrainerSpec:
     """A training program that users launch.
 
     Attributes:
@@ -172,7 +172,7 @@ class Trainer:
     file_signature: re.Pattern[str] | None = None
     from_file: Callable[[Path], Settings] | None = None
     from_command: Callable[["Command"], Settings | None]
-    read: Callable[[Settings, Given], Reading]
+    read: Callable[[Settings, Given], ParsedConfig]
 
     @property
     def searched(self) -> dict[str, tuple[Any, ...]]:

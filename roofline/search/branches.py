@@ -142,7 +142,7 @@ BRANCHES_AT_ONCE = 150_000  # more would fall out of the CPU's cache, which cost
 BRANCHES_A_PASS = 50_000  # take as long to bound as the Python around one pass does
 
 
-class Block(NamedTuple):
+class BranchBlock(NamedTuple):
     """The branches of some meshes."""
 
     layouts: Enumeration
@@ -170,7 +170,7 @@ def has_layouts(job: Job, target: Target, gpus: int, space: Space) -> bool:
     return any(np.any(space.runs(job, grid.layouts)) for _, grid in _grids(job, target, gpus, space))
 
 
-def bounded_blocks(scorer: Scorer, space: Space, gpus: int) -> Iterator[Block]:
+def bounded_blocks(scorer: Scorer, space: Space, gpus: int) -> Iterator[BranchBlock]:
     """Yields every valid branch of a space, in blocks."""
     for layouts, whole in _grids(scorer.job, scorer.target, gpus, space):
         branches = whole.without(OPEN_KEYS)
@@ -178,7 +178,7 @@ def bounded_blocks(scorer: Scorer, space: Space, gpus: int) -> Iterator[Block]:
             yield _block(scorer, layouts, whole.take(piece), bounded=size([branches]) > FEW_BRANCHES)
 
 
-def _block(scorer: Scorer, layouts: Enumeration, whole: Grid, *, bounded: bool) -> Block:
+def _block(scorer: Scorer, layouts: Enumeration, whole: Grid, *, bounded: bool) -> BranchBlock:
     grid = whole.without(OPEN_KEYS)
     runs = np.asarray(layouts.space.runs(layouts.job, whole.layouts) & whole.distinct)
     runs = runs.reshape(*[1] * (len(whole.shape) - runs.ndim), *runs.shape)
@@ -186,7 +186,7 @@ def _block(scorer: Scorer, layouts: Enumeration, whole: Grid, *, bounded: bool) 
     places = np.flatnonzero(np.broadcast_to(by_virtual.any(axis=0), grid.shape))
     bounds = quick_bounds(scorer, _with_valid_virtuals(whole.layouts, by_virtual), len(grid.shape)) if bounded else 0.0
     count = int(np.count_nonzero(runs)) * (size([whole]) // runs.size)
-    return Block(layouts, grid, places, _at(places, bounds, grid), count)
+    return BranchBlock(layouts, grid, places, _at(places, bounds, grid), count)
 
 
 def _with_valid_virtuals(layouts: Layout, runs: Amount) -> Layout:
@@ -197,7 +197,7 @@ def _with_valid_virtuals(layouts: Layout, runs: Amount) -> Layout:
     return replace(layouts, virtual=virtual)
 
 
-def cells_of(blocks: list[Block], gpus: int) -> tuple[Layout, np.ndarray, np.ndarray]:
+def cells_of(blocks: list[BranchBlock], gpus: int) -> tuple[Layout, np.ndarray, np.ndarray]:
     """Returns the cells that have a branch, a number for the mesh of each cell, and the cell of each branch."""
     factors = np.array(divisors(gpus))
     keys = (*AXES[:-1], "ep")  # the GPU count is fixed, so four axes tell the fifth

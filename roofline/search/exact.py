@@ -21,14 +21,14 @@ from .scores import DOES_NOT_FIT, Choice, Scorer, first_of_each
 from .space import Space
 
 # Takes the mesh axes and `ep` of many layouts, as arrays in one `Layout`, and returns something for each.
-Sorter = Callable[[Layout], Amount]
+LayoutKey = Callable[[Layout], Amount]
 # Takes the best score of each cell, and returns for each the score below which a layout would change the answer.
 _Question = Callable[[np.ndarray], np.ndarray]
 
 FIRST_BATCH, GROWTH, LARGEST_BATCH = 256, 4, 8000  # branches priced in a round, before the next are chosen
 
 
-class Found:
+class Search:
     """The best layouts of a space.
 
     It starts with a lower bound for every branch of the space. A question prices the branches whose bound could still
@@ -80,7 +80,7 @@ class Found:
         self._answer([_near_the_winner])
         return self._branches.frontier.choices(int(self._branches.score.argmin()))
 
-    def ties(self, within: float, most_bytes: float, wanted: Sorter = lambda layouts: True) -> list[Choice]:
+    def ties(self, within: float, most_bytes: float, wanted: LayoutKey = lambda layouts: True) -> list[Choice]:
         """Returns the layouts that tie with the winner in less memory: the fastest of each mesh, best first.
 
         Args:
@@ -98,7 +98,7 @@ class Found:
         close = np.count_nonzero(score[cells] <= score[cells[0]] * (1 + within)) if within else 0
         return [self._branches.choice(cell) for cell in cells[: max(count, close)]]
 
-    def best_by(self, key: Sorter) -> dict[int, Choice]:
+    def best_by(self, key: LayoutKey) -> dict[int, Choice]:
         """Returns the best layout for each value of a whole-number `key`, in rising order, but for negative ones."""
         groups = self._groups(key)
         self._answer([partial(_best_of_groups, groups)])
@@ -110,7 +110,7 @@ class Found:
         """Returns the best layout at each size of a mesh axis, or of `ep`."""
         return self.best_by(attrgetter(axis))
 
-    def of_meshes(self, wanted: Sorter) -> list[Choice]:
+    def of_meshes(self, wanted: LayoutKey) -> list[Choice]:
         """Returns the best layout of each mesh for which `wanted` is true, best first."""
         groups = self._groups(partial(self._meshes_where, wanted))
         self._answer([partial(_best_of_groups, groups)])
@@ -121,8 +121,8 @@ class Found:
         leaders: int = 1,
         within: float = 0.0,
         *,
-        along: Iterable[str | Sorter] = (),
-        meshes: Sorter | None = None,
+        along: Iterable[str | LayoutKey] = (),
+        meshes: LayoutKey | None = None,
         frontier: bool = False,
     ) -> None:
         """Prepares several answers in the same rounds, which is quicker than asking for them one by one.
@@ -163,10 +163,10 @@ class Found:
         last = max(ranked[min(count, ranked.size) - 1], ranked[0] * (1 + within))
         return np.minimum(by_mesh[self._mesh], last)
 
-    def _groups(self, key: Sorter) -> np.ndarray:
+    def _groups(self, key: LayoutKey) -> np.ndarray:
         return np.broadcast_to(key(self._branches.cells), self._mesh.shape).astype(int)
 
-    def _meshes_where(self, wanted: Sorter, cells: Layout) -> np.ndarray:
+    def _meshes_where(self, wanted: LayoutKey, cells: Layout) -> np.ndarray:
         return np.where(wanted(cells), self._mesh, -1)
 
     def _best_cells(self, groups: np.ndarray) -> list[int]:
@@ -215,7 +215,7 @@ def search(
     space: Space = EVERYTHING,
     ideal: bool = False,
     memory_margin: float = 0.0,
-) -> Found:
+) -> Search:
     """Bounds every layout of a job on so many GPUs, and returns the means to ask for the best ones.
 
     Args:
@@ -234,7 +234,7 @@ def search(
     return search_on(Target(cluster, load_stack(stack), ideal, memory_margin), job, gpus, space)
 
 
-def search_on(target: Target, job: Job, gpus: int, space: Space = EVERYTHING) -> Found:
+def search_on(target: Target, job: Job, gpus: int, space: Space = EVERYTHING) -> Search:
     """Does the same as `search`, with the cluster, the stack and the assumptions given as one target."""
     check_gpus(gpus)
     target.cluster.topology.check(gpus)
@@ -243,10 +243,10 @@ def search_on(target: Target, job: Job, gpus: int, space: Space = EVERYTHING) ->
     branches = Branches(scorer, space, gpus)
     if not branches.layouts:
         raise InputError(_nothing_valid(job, target.cluster, gpus, space))
-    return Found(scorer, space, branches)
+    return Search(scorer, space, branches)
 
 
-def complete(target: Target, job: Job, text: str, *, gpus: int | None = None, space: Space = EVERYTHING) -> Found:
+def complete(target: Target, job: Job, text: str, *, gpus: int | None = None, space: Space = EVERYTHING) -> Search:
     """Searches the settings that a written layout, such as `fsdp=8,tp=8`, leaves out. Axes left out are 1.
 
     `gpus` is checked against the mesh, and `space` limits the open settings.

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ..pricing.confidence import TOO_CLOSE
 from ..units import Amount
 from ..workload.layout import Layout
-from .exact import Found
+from .exact import Search
 from .scores import Choice
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ def landmark(layout: Layout) -> str | None:
     return "FSDP×TP" if layout.fsdp > 1 else "pure TP"
 
 
-def roomier_tie(found: Found) -> Choice | None:
+def roomier_tie(found: Search) -> Choice | None:
     """Returns the simplest tie that has room in memory and needs no offloading, if the search's leaders lack it.
 
     The search keeps each mesh's fastest settings, which tend to fill its memory. Slightly slower ones may be much
@@ -97,7 +97,7 @@ def roomier_tie(found: Found) -> Choice | None:
     return plainest if plainest and all(plainest.layout != choice.layout for choice in tied) else None
 
 
-def recommended_choice(found: Found) -> Choice:
+def recommended_choice(found: Search) -> Choice:
     """Returns the layout that a sweep recommends by the formulas or, if none fits, the one that comes closest."""
     margin = tie_margin(found.target.ideal)
     contenders = [choice for choice in (*found.leaders(1, margin), roomier_tie(found)) if choice and choice.fits]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..errors import InputError, unknown
-from ..workload.formats import FORMATS, Format
+from ..workload.formats import FORMATS, NumberFormat
 from ..workload.job import MAX_SEQ_LEN
 from ..workload.models import Model
 from ..workload.models.layers import Matrix
@@ -48,7 +48,7 @@ class Service:
         return self.prompt_len + self.output_len
 
     @property
-    def cache_format(self) -> Format:
+    def cache_format(self) -> NumberFormat:
         """The format of the KV cache."""
         return FORMATS[self.cache_dtype]
 
@@ -58,7 +58,7 @@ class Service:
             return self.weight_dtype
         return self.dense_dtype or ("bf16" if FORMATS[self.weight_dtype].bits == 4 else self.weight_dtype)
 
-    def weight_format(self, *, routed: bool) -> Format:
+    def weight_format(self, *, routed: bool) -> NumberFormat:
         """Returns the format of the routed experts' matrices, or of the other matrices."""
         return FORMATS[self.weight_dtype_of(routed=routed)]
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Format(NamedTuple):
+class NumberFormat(NamedTuple):
     """A number format, with the scales that a quantized tensor keeps beside its codes.
 
     Attributes:
@@ -36,13 +36,13 @@ class Format(NamedTuple):
 
 # The 4-bit formats are scaled as MXFP4 is, by a power of two for each 32 codes.
 FORMATS = {
-    "fp32": Format("f32", 32),
-    "bf16": Format("bf16", 16),
-    "fp16": Format("f16", 16),
-    "fp8": Format("f8e4m3fn", 8),
-    "int8": Format("s8", 8),
-    "fp4": Format("f4e2m1fn", 4, block=32, scale_bytes=1),
-    "int4": Format("s4", 4, block=32, scale_bytes=1),
+    "fp32": NumberFormat("f32", 32),
+    "bf16": NumberFormat("bf16", 16),
+    "fp16": NumberFormat("f16", 16),
+    "fp8": NumberFormat("f8e4m3fn", 8),
+    "int8": NumberFormat("s8", 8),
+    "fp4": NumberFormat("f4e2m1fn", 4, block=32, scale_bytes=1),
+    "int4": NumberFormat("s4", 4, block=32, scale_bytes=1),
 }
 MXFP8 = FORMATS["fp8"]._replace(block=32, scale_bytes=1)
 NVFP4 = FORMATS["fp4"]._replace(block=16)
@@ -51,7 +51,7 @@ NVFP4 = FORMATS["fp4"]._replace(block=16)
 FROZEN_FORMATS = {
     "fp8": FORMATS["fp8"]._replace(block=128, scale_bytes=2),
     "int8": FORMATS["int8"]._replace(block=128, scale_bytes=2),
-    "nf4": Format("u4", 4, block=64, scale_bytes=2),
+    "nf4": NumberFormat("u4", 4, block=64, scale_bytes=2),
 }
 
 

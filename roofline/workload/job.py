@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..errors import InputError, unknown
-from .formats import FORMATS, FROZEN_FORMATS, MXFP8, NVFP4, Format
+from .formats import FORMATS, FROZEN_FORMATS, MXFP8, NVFP4, NumberFormat
 from .layout import Layout
 from .models.layers import Matrix
 from .models.shape import Model
@@ -132,7 +132,7 @@ class Job:
         return 4 if self.precision == "fp32" else 2
 
     @property
-    def operands(self) -> Format:
+    def operands(self) -> NumberFormat:
         """The format in which the layers' matmuls read activations, weights and gradients."""
         if self.precision == "fp4":
             return NVFP4

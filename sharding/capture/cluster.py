@@ -34,7 +34,7 @@ KEY_WAIT_S = 5  # for another thread of the script to set a key
 _this_thread = threading.local()
 
 
-class Memory(str):
+class DeviceMemory(str):
     """One of a device's memories. JAX both asks for its kind and compares it with one."""
 
     kind = property(str)
@@ -64,15 +64,15 @@ class SimulatedDevice:
                 machines.compute_capability, OTHER_SHARED_MEMORY_BYTES
             )
 
-    def default_memory(self) -> Memory:
+    def default_memory(self) -> DeviceMemory:
         """Returns the device's own memory."""
-        return Memory("device")
+        return DeviceMemory("device")
 
-    def addressable_memories(self) -> list[Memory]:
+    def addressable_memories(self) -> list[DeviceMemory]:
         """Returns the memories that an array can be put in."""
-        return [Memory("device"), Memory("pinned_host"), Memory("unpinned_host")]
+        return [DeviceMemory("device"), DeviceMemory("pinned_host"), DeviceMemory("unpinned_host")]
 
-    memory = staticmethod(Memory)
+    memory = staticmethod(DeviceMemory)
 
     def memory_stats(self) -> dict[str, int]:
         """Returns the allocator's limit, and the bytes of the script's arrays. Temporaries are not counted."""

@@ -34,7 +34,7 @@ from .confinement.libraries import environment
 from .confinement.supervisor import Exit, Rules, remove_scratch
 from .imports import Settings
 from .records import Capture, Ending, Request
-from .script_main import LAST_WORDS, PROTOCOL, Job
+from .script_main import LAST_WORDS, PROTOCOL, ScriptJob
 
 GRACE_S = 30  # past its time limit, for a process that does not stop by itself
 OLDEST_JAX = (0, 10)
@@ -71,7 +71,7 @@ _FORBIDDEN = re.compile(r"Permission denied|Read-only file system|Value too larg
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class ProcessSettings:
     """How a script's process is started, and what it may do."""
 
     python: str = sys.executable
@@ -89,14 +89,14 @@ class Launcher:
     With `many`, JAX is imported once for all the runs.
     """
 
-    def __init__(self, launch: Launch, *, many: bool = False) -> None:
+    def __init__(self, launch: ProcessSettings, *, many: bool = False) -> None:
         self._launch = launch
         self._shares_imports = many and sys.platform == "linux"  # macOS's libraries do not survive a fork
         self._lock, self._closed = threading.Lock(), False
         self._servers: list[_Server] = []  # new runs go to the last
-        self._runs: weakref.WeakSet[_Run] = weakref.WeakSet()
+        self._runs: weakref.WeakSet[_Running] = weakref.WeakSet()
         self._scratches: list[str] = []
-        self._kept: _Run | None = None
+        self._kept: _Running | None = None
 
     def __enter__(self) -> "Launcher":
         return self
@@ -163,7 +163,7 @@ class Launcher:
         self._kept = None
         raise InputError("The script's process has crashed or run past --timeout.")
 
-    def _start(self, request: Request, label: str, settings: Settings | None) -> "_Run":
+    def _start(self, request: Request, label: str, settings: Settings | None) -> "_Running":
         launch, imports = self._launch, _shared_imports(request) if self._shares_imports else ()
         with self._lock:
             if self._closed:
@@ -173,9 +173,9 @@ class Launcher:
                 if server:
                     server.retire()
                 self._servers.append(server := _Server(launch, imports, settings or {}))
-            self._runs.add(run := _Run(server, None if launch.quiet else label, launch.timeout_s + GRACE_S))
+            self._runs.add(run := _Running(server, None if launch.quiet else label, launch.timeout_s + GRACE_S))
         self._scratches.append((rules := _rules(launch, request)).scratch)
-        run.send(Job(request, rules, launch.timeout_s, server.must_translate))
+        run.send(ScriptJob(request, rules, launch.timeout_s, server.must_translate))
         return run
 
     def _captured(self, message: tuple[Any, ...], ended: Exit, printed: str) -> Capture:
@@ -212,7 +212,7 @@ class Launcher:
         return ""
 
 
-class _Run:
+class _Running:
     """Our ends of the three connections to one run: messages, what it prints, and its supervisor's lifeline."""
 
     def __init__(self, server: "_Server", label: str | None, patience_s: float) -> None:
@@ -275,7 +275,7 @@ class _Run:
 class _Server:
     """A process of the script's Python, which forks a supervisor for each run."""
 
-    def __init__(self, launch: Launch, imports: tuple[str, ...], settings: Settings) -> None:
+    def __init__(self, launch: ProcessSettings, imports: tuple[str, ...], settings: Settings) -> None:
         self.imports, self.settings = imports, settings
         self._control, theirs = socket.socketpair()
         package = str(sys.modules["meshlens"].__file__)
@@ -341,7 +341,7 @@ def _shared_imports(request: Request) -> tuple[str, ...]:
     return ("jax", *(name for name in SHARED_IMPORTS if set(name.split(".")) <= named))
 
 
-def _rules(launch: Launch, request: Request) -> Rules:
+def _rules(launch: ProcessSettings, request: Request) -> Rules:
     temporary = tempfile.gettempdir()
     usual = os.getcwd(), os.path.expanduser("~"), temporary, "/tmp", "/var/tmp"
     arguments = (part for argument in request.args for part in argument.split("="))

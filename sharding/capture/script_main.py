@@ -31,7 +31,7 @@ _OURS = (str(Path(__file__).parents[1]) + os.sep, "<frozen runpy>", "<string>")
 
 
 @dataclass(frozen=True)
-class Job:
+class ScriptJob:
     """One run of a script."""
 
     request: Request
@@ -77,7 +77,7 @@ def _supervise(channel_descriptor: int, lifeline_descriptor: int, output: int) -
         channel, lifeline = socket.socket(fileno=channel_descriptor), socket.socket(fileno=lifeline_descriptor)
         channel.set_inheritable(False)
         incoming = channel.makefile("rb")
-        job: Job = pickle.load(incoming)
+        job: ScriptJob = pickle.load(incoming)
         ended = supervise(job.rules, lifeline, lambda: _ScriptProcess(job, channel, incoming).run())
         lifeline.sendall(pickle.dumps(ended, PROTOCOL))
     except (EOFError, ConnectionError):  # meshlens has gone
@@ -91,7 +91,7 @@ def _supervise(channel_descriptor: int, lifeline_descriptor: int, output: int) -
 class _ScriptProcess:
     """One run of a script, from its start until its capture is sent."""
 
-    def __init__(self, job: Job, channel: socket.socket, incoming: io.BufferedReader) -> None:
+    def __init__(self, job: ScriptJob, channel: socket.socket, incoming: io.BufferedReader) -> None:
         from .recorder import Recorder
 
         self._job, self._channel, self._incoming = job, channel, incoming

@@ -30,7 +30,7 @@ _MAKERS: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDicti
 _HAS_MATMUL: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
 
-class Value(NamedTuple):
+class LazyValue(NamedTuple):
     """An array on the host, and whether any of it is made up."""
 
     array: Any
@@ -44,14 +44,14 @@ class Pending(NamedTuple):
     variable: Any
 
 
-Source = Value | Pending
+Source = LazyValue | Pending
 
 
-def made_up(aval: Any, truth: bool = False) -> Value:
+def made_up(aval: Any, truth: bool = False) -> LazyValue:
     """Returns a value of this type that takes no memory. Booleans are `truth`."""
     if is_key(aval):
-        return Value(np.broadcast_to(np.uint32(1), (*aval.shape, *aval.dtype._impl.key_shape)), True)
-    return Value(np.broadcast_to(np.array(truth if aval.dtype == bool else 1, aval.dtype), aval.shape), True)
+        return LazyValue(np.broadcast_to(np.uint32(1), (*aval.shape, *aval.dtype._impl.key_shape)), True)
+    return LazyValue(np.broadcast_to(np.array(truth if aval.dtype == bool else 1, aval.dtype), aval.shape), True)
 
 
 def is_key(array: Any) -> bool:
@@ -75,7 +75,7 @@ def _has_matmul(jaxpr: Any) -> bool:
     return _HAS_MATMUL[jaxpr]
 
 
-def value_of(source: Source) -> Value:
+def value_of(source: Source) -> LazyValue:
     """Returns the value. Keys come as their raw data."""
     if (known := _known(source)) is not None:
         return known
@@ -132,7 +132,7 @@ def source_of(array: Any) -> Source:
     raw = getattr(array, "_base_array", array)
     if hasattr(raw, "source"):
         return raw.source
-    return Value(raw.copy() if isinstance(raw, np.ndarray) and raw.size <= MAX_COMPUTED else raw)
+    return LazyValue(raw.copy() if isinstance(raw, np.ndarray) and raw.size <= MAX_COMPUTED else raw)
 
 
 def resized(source: Source, aval: Any, shape: tuple[int, ...]) -> Source | None:
@@ -152,12 +152,12 @@ def _resizing(old: tuple[int, ...], dtype: Any, new: tuple[int, ...]) -> Any:
         return thread.submit(jax.make_jaxpr(resize), jax.ShapeDtypeStruct(old, dtype)).result()
 
 
-def _known(source: Source) -> Value | None:
+def _known(source: Source) -> LazyValue | None:
     found = source.call.sources.get(source.variable) if isinstance(source, Pending) else source
-    return found if isinstance(found, Value) else None
+    return found if isinstance(found, LazyValue) else None
 
 
-def _work_out(source: Any) -> Value:
+def _work_out(source: Any) -> LazyValue:
     """Keeps its own stack, since a value may be thousands of operations from what is known."""
     stack = [source]
     with for_real():
@@ -187,15 +187,15 @@ def _is_tainted_float(equation: Any, operands: Sequence[Source]) -> bool:
 
 
 def _is_data(source: Source) -> bool:
-    return isinstance(source, Value) and not source.made_up
+    return isinstance(source, LazyValue) and not source.made_up
 
 
-def _made_up_results(equation: Any) -> list[Value]:
+def _made_up_results(equation: Any) -> list[LazyValue]:
     """A check that all of an array is finite passes, and one that any of it is NaN does not."""
     return [made_up(result.aval, equation.primitive.name == "reduce_and") for result in equation.outvars]
 
 
-def _evaluate(equation: Any, operands: list[Value]) -> list[Value]:
+def _evaluate(equation: Any, operands: list[LazyValue]) -> list[LazyValue]:
     if equation.primitive.name in PLACING:
         return operands
     tainted = any(value.made_up for value in operands)
@@ -203,7 +203,7 @@ def _evaluate(equation: Any, operands: list[Value]) -> list[Value]:
     with contextlib.suppress(Exception):  # a loop's body, say, may name the mesh
         arrays = [_typed(value.array, atom.aval) for value, atom in zip(operands, equation.invars, strict=True)]
         results = jax.tree.leaves(equation.primitive.bind(*arrays, **params))
-        return [Value(jax.random.key_data(array) if is_key(array) else array, tainted) for array in results]
+        return [LazyValue(jax.random.key_data(array) if is_key(array) else array, tainted) for array in results]
     return _made_up_results(equation)
 
 

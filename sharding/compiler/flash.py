@@ -18,7 +18,7 @@ from jax.extend import source_info_util
 
 from meshlens.roofline.errors import InputError
 
-from .library_kernels import Axes, LibraryKernel, Result, Signature, opaque_call
+from .library_kernels import Axes, KernelResult, LibraryKernel, Signature, opaque_call
 
 source_info_util.register_exclusion(__file__)  # so that the kernel's source line is the user's call
 
@@ -119,10 +119,10 @@ class Flash(LibraryKernel):
             sizes = zip("bhts", operands[3].shape, strict=True)
             inputs.append(tuple(name if size > 1 else f"one_{name}" for name, size in sizes))
         if self.backward:
-            results = [Result(names, operand.dtype) for names, operand in zip(inputs, operands, strict=False)]
+            results = [KernelResult(names, operand.dtype) for names, operand in zip(inputs, operands, strict=False)]
             inputs += [_OUTPUT, _LOG_SUMS, _OUTPUT]
         else:
-            results = [Result(_OUTPUT, operands[0].dtype), Result(_LOG_SUMS, jnp.float32)]
+            results = [KernelResult(_OUTPUT, operands[0].dtype), KernelResult(_LOG_SUMS, jnp.float32)]
         return Signature([*inputs, *[("b",)] * (len(operands) - len(inputs))], results)
 
     def split(self, given: Sequence[dict[str, Axes]]) -> dict[str, Axes]:

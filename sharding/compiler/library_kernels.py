@@ -26,7 +26,7 @@ Axes = tuple[str, ...]  # of the mesh
 _VMAPPED = "vmapped"  # begins the names of the dimensions that `vmap` adds in front
 
 
-class Result(NamedTuple):
+class KernelResult(NamedTuple):
     """One result of a kernel. Its dimensions have the sizes that their names have in the operands."""
 
     dimensions: Dimensions
@@ -37,7 +37,7 @@ class Signature(NamedTuple):
     """The dimensions of a kernel's operands, and its results."""
 
     operands: Sequence[Dimensions]
-    results: Sequence[Result]
+    results: Sequence[KernelResult]
 
 
 class LibraryKernel(abc.ABC):
@@ -95,7 +95,7 @@ class Matmul(LibraryKernel):
     def signature(self, *operands: Any) -> Signature:
         """The names are its own."""
         groups = ("g",) if "g" in self.result else ("all_groups",)  # a device may hold only some groups' matrices
-        return Signature([self.lhs, self.rhs, groups][: len(operands)], [Result(self.result, self.dtype)])
+        return Signature([self.lhs, self.rhs, groups][: len(operands)], [KernelResult(self.result, self.dtype)])
 
     def split(self, given: Sequence[dict[str, Axes]]) -> dict[str, Axes]:
         """A contraction stays split only where both operands split it. Otherwise FSDP's weights are gathered."""
@@ -167,7 +167,7 @@ def signature_of(kernel: LibraryKernel, vmapped: int, operands: Sequence[Any]) -
     leading = [f"{_VMAPPED}{level}" for level in range(vmapped)]
     return Signature(
         [(*leading, *dimensions) for dimensions in own.operands],
-        [Result((*leading, *result.dimensions), result.dtype) for result in own.results],
+        [KernelResult((*leading, *result.dimensions), result.dtype) for result in own.results],
     )
 
 

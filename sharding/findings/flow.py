@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..hlo.collectives import Topology, evaluate
+from ..hlo.collectives import DeviceGrid, evaluate
 from ..hlo.graph import ALIASES, COLLECTIVES, Body, Op, Value, bindings, reachable
 
 Axes = frozenset[str]
@@ -36,7 +36,7 @@ def passed_on(op: Op, value: Value) -> list[Value]:
 class Flow:
     """Who makes and who uses each array, through fusions, and the mesh axes along which its contents differ."""
 
-    def __init__(self, program: Body, topology: Topology, split: dict[Value, Axes]) -> None:
+    def __init__(self, program: Body, topology: DeviceGrid, split: dict[Value, Axes]) -> None:
         """`split` gives the axes that arguments are split along. Others are taken to differ on every device."""
         self.topology = topology
         self.everywhere = frozenset(axis for axis, size in topology.mesh.items() if size > 1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from meshlens.roofline.ledger import Collective, Kernel, Replicated, Strided, Suspect, Work
 
-from ..hlo.collectives import Topology
+from ..hlo.collectives import DeviceGrid
 from ..hlo.costs import is_product
 from ..hlo.devices import as_groups, axes_of, axis_strides, parse_groups
 from ..hlo.graph import COLLECTIVES, Body, Op, Value
@@ -30,7 +30,7 @@ _WARNING = re.compile(rf"Involuntary full rematerialization.*?%[\w.-]+ = ({ARRAY
 # Arguments that many GPUs hold in full, and matmuls that many GPUs run on the same operands.
 
 
-def split_axes(module: Module, program: Body, topology: Topology, arguments: Sequence[Argument]) -> dict[Value, Axes]:
+def split_axes(module: Module, program: Body, topology: DeviceGrid, arguments: Sequence[Argument]) -> dict[Value, Axes]:
     """Returns the axes that each argument is split along, where the caller or the module's annotations say."""
     parameters = module.entry.parameters
     if len(parameters) != len(program.inputs):  # they are one tuple
@@ -49,7 +49,7 @@ def _declared(argument: Argument, local: Value) -> Axes | None:
     return frozenset(argument.axes) if argument.axes else None
 
 
-def _annotated(parameter: Instruction, topology: Topology) -> Axes | None:
+def _annotated(parameter: Instruction, topology: DeviceGrid) -> Axes | None:
     sharding = parameter.attributes.get("sharding", "")
     if sharding == "{replicated}":
         return NOWHERE
@@ -89,7 +89,7 @@ def _leading_axes(dims: Sequence[Iterable[str]], everywhere: Axes) -> Axes:
     return next(filter(None, (everywhere.intersection(axes) for axes in dims[:-1] or dims)), NOWHERE)
 
 
-def _annotated_dims(parameter: Instruction, topology: Topology) -> Sequence[Iterable[str]]:
+def _annotated_dims(parameter: Instruction, topology: DeviceGrid) -> Sequence[Iterable[str]]:
     """The axes of each dimension, by the module's annotation. Of tiles, only the first split is worked out."""
     sharding = parameter.attributes.get("sharding", "")
     if named := _NAMED.match(sharding):

@@ -5,7 +5,7 @@ HLO ─ text ─► Module ─ dataflow ─► ops ─ passes, schedule ─► k
 
 from .declared import Declared
 from .files import Backend, dump_target, load_text
-from .graph import KernelCost
+from .graph import OpCost
 from .memory import Buffer
 from .module import Argument, Computation, Instruction, Module
 from .parser import parse_module
@@ -19,8 +19,8 @@ __all__ = [
     "Computation",
     "Declared",
     "Instruction",
-    "KernelCost",
     "Module",
+    "OpCost",
     "Reading",
     "Shape",
     "dump_target",

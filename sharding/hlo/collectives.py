@@ -155,7 +155,7 @@ def _steps_until_false(direction: str, gap: int, step: int) -> int | None:
 # How many devices a module runs on, and which of them take part in each collective.
 
 
-class Topology:
+class DeviceGrid:
     """The devices that a module runs on: their number (`devices`), their `mesh` and each collective's groups."""
 
     def __init__(self, module: Module, mesh: dict[str, int] | None) -> None:

@@ -9,7 +9,7 @@ from meshlens.roofline.errors import InputError, unknown
 from meshlens.roofline.io import split_settings
 from meshlens.roofline.units import parse_count, parse_number
 
-from .graph import Body, KernelCost, Op
+from .graph import Body, Op, OpCost
 from .library_kernels import is_opaque, kernel_name
 from .module import Module
 
@@ -25,14 +25,14 @@ _OFFERED = 5  # names that a note lists
 class Declared:
     """Costs and counts by name. A name is one that a report lists as unknown, a `file.py:line` or a named scope."""
 
-    kernels: tuple[tuple[str, KernelCost], ...] = ()
+    kernels: tuple[tuple[str, OpCost], ...] = ()
     loops: tuple[tuple[str, int], ...] = ()
 
     @classmethod
     def of(cls, kernel_costs: Any = None, loop_counts: Any = None) -> "Declared":
         """Checks and returns what a user gave, as mappings or as text. Raises `InputError` if it makes no sense.
 
-        A kernel's cost is a `KernelCost`, a mapping of its fields, or a number of FLOPs.
+        A kernel's cost is a `OpCost`, a mapping of its fields, or a number of FLOPs.
 
         Example:
             >>> given = Declared.of({"scan_fwd": {"flops": 2e12, "kind": "matmul"}}, {"decode.py:41": 256})
@@ -73,8 +73,8 @@ def _entries(given: Any, pattern: re.Pattern[str], what: str, example: str) -> I
         yield match[1].strip(), match[2]
 
 
-def _cost(name: str, given: Any) -> KernelCost:
-    if isinstance(given, KernelCost):
+def _cost(name: str, given: Any) -> OpCost:
+    if isinstance(given, OpCost):
         given = {key: value for key, value in given._asdict().items() if value is not None}
     elif isinstance(given, str) and "=" in given:
         given = split_settings(given, f"The cost of {name}")
@@ -86,7 +86,7 @@ def _cost(name: str, given: Any) -> KernelCost:
         raise unknown("kind of kernel", str(kind), _KINDS)
     stated = (key for key in ("flops", "bytes") if key in given)
     amounts = {key: parse_number(given[key], f"{name}'s {key}", zero=True) for key in stated}
-    return KernelCost(amounts.get("flops", 0), amounts.get("bytes"), kind)
+    return OpCost(amounts.get("flops", 0), amounts.get("bytes"), kind)
 
 
 def _matches(

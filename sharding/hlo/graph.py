@@ -54,7 +54,7 @@ _PLAIN_STEP = ARITHMETIC | CASTS | {"parameter", "constant", "broadcast", "tuple
 EFFECTS = frozenset({"send", "recv", "send-done", "recv-done", "infeed", "outfeed"})
 
 
-class KernelCost(NamedTuple):
+class OpCost(NamedTuple):
     """What a user declares that one call of a kernel costs on one GPU."""
 
     flops: float = 0
@@ -92,7 +92,7 @@ class Op:
     trips: int | None = None  # of a loop, when known
     region: int = 0
     part: Part = "layers"
-    declared: KernelCost | None = None  # of a custom call
+    declared: OpCost | None = None  # of a custom call
 
     def __repr__(self) -> str:
         return f"<{self.opcode} {self.instruction.name}>"

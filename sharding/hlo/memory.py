@@ -195,7 +195,7 @@ def _same_room(old: Value, new: Value) -> bool:
     return old.shape.size == new.shape.size and old.shape.bytes == new.shape.bytes
 
 
-class Memory:
+class PeakMemory:
     """What the GPU and the host hold in the course of a step.
 
     `prefetched_bytes` is the room that a loop keeps for weights that are on their way, which no op of `entry` writes.

@@ -11,7 +11,7 @@ from meshlens.roofline.ledger import Collective, Kernel, Ledger, Pipeline, Trans
 from meshlens.roofline.pricing.step import RESERVED_BYTES
 
 from .attention import attention_arithmetic, attention_note, fuse_attention, has_marked_attention
-from .collectives import Topology, check_partitioned, count_trips
+from .collectives import DeviceGrid, check_partitioned, count_trips
 from .copies import copy_for_layouts, copy_results
 from .costs import arithmetic, hbm_bytes, launches
 from .dataflow import build_program
@@ -21,7 +21,7 @@ from .fusion import fuse, fuse_operands
 from .graph import COLLECTIVES, HOST_COMPUTE, Body, Op, Value, condition_work, uncounted
 from .library_kernels import exchanged_rows, kernel_name, mask_note, routed_share
 from .matmuls import Arithmetic
-from .memory import Buffer, Memory
+from .memory import Buffer, PeakMemory
 from .module import Module
 from .phases import assign_parts, assign_phases, name_moved_reductions
 from .rewrites import combine_collectives, expand_ragged_dots, reducer, simplify
@@ -73,7 +73,7 @@ class Tally:
     """Collects the ledger's entries for a program. `hidden` are the collectives that can run beside kernels."""
 
     module: Module
-    topology: Topology
+    topology: DeviceGrid
     hidden: set[Op]
     exchanged: dict[int, int]  # from `exchanged_rows`
     kernels: list[Kernel] = field(default_factory=list)
@@ -213,8 +213,8 @@ class Reading:
     # What XLA's own peak holds for marked attention, in scores and masks, that a fused kernel does not.
     spared_bytes: int
     program: Body = field(repr=False, compare=False)  # the dataflow, with an op for each entry of the ledger
-    topology: Topology = field(repr=False, compare=False)
-    _memory: Memory = field(repr=False, compare=False)
+    topology: DeviceGrid = field(repr=False, compare=False)
+    _memory: PeakMemory = field(repr=False, compare=False)
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -255,12 +255,12 @@ def read_module(
 
 
 def _read(module: Module, mesh: dict[str, int] | None, source: Source, declared: Declared, habits: Habits) -> Reading:
-    topology = Topology(module, mesh)
+    topology = DeviceGrid(module, mesh)
     check_partitioned(module, topology.devices)
     entry = _dataflow(module, topology, habits.platform)
     unused = declared.apply(module, entry)
     marked = has_marked_attention(entry)
-    as_compiled = Memory(module, entry) if marked and module.scheduled else None
+    as_compiled = PeakMemory(module, entry) if marked and module.scheduled else None
     if marked:
         fuse_attention(entry)
     for block in entry.nested():
@@ -271,7 +271,7 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Source, declared:
     hidden = set() if module.scheduled else hideable(entry)
     tally = Tally(module, topology, hidden, exchanged_rows(entry), notes=unused)
     tally.add(entry, 1)
-    memory = Memory(module, entry) if module.scheduled else _scheduled(module, entry, tally, habits)
+    memory = PeakMemory(module, entry) if module.scheduled else _scheduled(module, entry, tally, habits)
     if any(value.on_host for value in entry.inputs) and memory.peak_bytes < habits.memory_limit_bytes < math.inf:
         tally.notes.append(_EARLY_COPIES)
     return Reading(
@@ -285,7 +285,7 @@ def _read(module: Module, mesh: dict[str, int] | None, source: Source, declared:
     )
 
 
-def _dataflow(module: Module, topology: Topology, platform: Platform) -> Body:
+def _dataflow(module: Module, topology: DeviceGrid, platform: Platform) -> Body:
     entry = build_program(module)
     if module.scheduled:
         assign_regions(entry)
@@ -300,7 +300,7 @@ def _dataflow(module: Module, topology: Topology, platform: Platform) -> Body:
     return entry
 
 
-def _scheduled(module: Module, entry: Body, tally: "Tally", habits: Habits) -> Memory:
+def _scheduled(module: Module, entry: Body, tally: "Tally", habits: Habits) -> PeakMemory:
     """Orders the kernels. Like XLA's scheduler, it spends memory on overlap only while that stays within its limit.
 
     On a TPU, XLA then rematerializes to fit. On GPUs that pass cannot repeat cuBLAS's matmuls, and frees little.
@@ -310,20 +310,20 @@ def _scheduled(module: Module, entry: Body, tally: "Tally", habits: Habits) -> M
     lean = {block: block.ops for block in entry.nested()}
     order_for_overlap(entry, tally.hidden)
     prefetched = prefetched_bytes(entry, tally.hidden)
-    if (memory := Memory(module, entry, prefetched, tpu)).peak_bytes <= limit_bytes:
+    if (memory := PeakMemory(module, entry, prefetched, tpu)).peak_bytes <= limit_bytes:
         return memory
     for block, ops in lean.items():
         block.ops = ops
     order_for_memory(entry, short=True)
-    if (memory := Memory(module, entry, prefetched, tpu)).peak_bytes <= limit_bytes:
+    if (memory := PeakMemory(module, entry, prefetched, tpu)).peak_bytes <= limit_bytes:
         return memory
-    memory = Memory(module, entry, tpu=tpu)
+    memory = PeakMemory(module, entry, tpu=tpu)
     if tpu:
         tally.repeat(memory.rematerialize(limit_bytes))
     return memory
 
 
-def _make_kernels(module: Module, entry: Body, topology: Topology) -> None:
+def _make_kernels(module: Module, entry: Body, topology: DeviceGrid) -> None:
     for block in entry.nested():
         copy_for_layouts(block)
         combine_collectives(block, topology)
@@ -331,7 +331,7 @@ def _make_kernels(module: Module, entry: Body, topology: Topology) -> None:
     copy_results(module, entry)
 
 
-def _ledger(tally: Tally, memory: Memory, source: Source, microbatches: int) -> Ledger:
+def _ledger(tally: Tally, memory: PeakMemory, source: Source, microbatches: int) -> Ledger:
     parts = ("arguments", "outputs", "temporaries")
     return Ledger(
         source=source,

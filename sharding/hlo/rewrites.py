@@ -7,7 +7,7 @@ import numpy as np
 
 from meshlens.roofline.ledger import Strided
 
-from .collectives import Topology, evaluate
+from .collectives import DeviceGrid, evaluate
 from .devices import first_of_group
 from .graph import COLLECTIVES, EFFECTS, Body, Op, Value, added_op, drop_dead_code, in_dataflow_order
 from .syntax import Shape
@@ -30,7 +30,7 @@ _NEVER_SHARED = EFFECTS | {"while", "conditional", "fusion", "rng", "opt-barrier
 # How XLA's GPU compiler turns the partitioner's all-reduces into fewer and smaller ones.
 
 
-def fold_reductions(block: Body, topology: Topology) -> None:
+def fold_reductions(block: Body, topology: DeviceGrid) -> None:
     """Rewrites the all-reduces of one body. Ops that this leaves unused stay, for the removal of dead code."""
     if any(op.opcode == "all-reduce" for op in block.ops):
         _fold_all_reduces(block, topology)
@@ -38,7 +38,7 @@ def fold_reductions(block: Body, topology: Topology) -> None:
         _fold_reduce_scatters(block, topology)
 
 
-def _move_all_reduces_out_of_loops(block: Body, topology: Topology) -> None:
+def _move_all_reduces_out_of_loops(block: Body, topology: DeviceGrid) -> None:
     """An all-reduce whose result a loop only adds to a running sum is done once, on that sum, after the loop."""
     after: dict[Op, list[Op]] = {}
     for loop in (op for op in block.ops if op.opcode == "while"):
@@ -113,7 +113,7 @@ def reducer(op: Op) -> tuple[str, ...]:
     return tuple(computation.root.opcode for computation in op.instruction.called)
 
 
-def _add_before_reducing(block: Body, topology: Topology) -> None:
+def _add_before_reducing(block: Body, topology: DeviceGrid) -> None:
     """A sum of two all-reduces is one all-reduce of the sum, as when several projections share their input."""
     users, results = block.users(), set(block.outputs)
 
@@ -137,7 +137,7 @@ def _add_before_reducing(block: Body, topology: Topology) -> None:
         block.ops = in_dataflow_order([op for op in block.ops if op not in dropped])
 
 
-def _fold_all_reduces(block: Body, topology: Topology) -> None:
+def _fold_all_reduces(block: Body, topology: DeviceGrid) -> None:
     """The partitioner sums over several axes one after the other. The GPU compiler makes one all-reduce of that."""
     reductions = [op for op in block.ops if op.opcode == "all-reduce" and len(op.inputs) == 1]
     users, folded = block.users() if len(reductions) > 1 else {}, set()
@@ -152,7 +152,7 @@ def _fold_all_reduces(block: Body, topology: Topology) -> None:
     block.ops = [op for op in block.ops if op not in folded]
 
 
-def _fold_reduce_scatters(block: Body, topology: Topology) -> None:
+def _fold_reduce_scatters(block: Body, topology: DeviceGrid) -> None:
     """An all-reduce of which each device keeps only its own share is a reduce-scatter."""
     reductions = [op for op in block.ops if op.opcode == "all-reduce" and len(op.outputs) == 1]
     users, results, folded = block.users(), set(block.outputs), set()
@@ -170,7 +170,7 @@ def _fold_reduce_scatters(block: Body, topology: Topology) -> None:
     block.ops = [op for op in block.ops if op not in folded]
 
 
-def _takes_own_share(cut: Op, reduction: Op, topology: Topology) -> bool:
+def _takes_own_share(cut: Op, reduction: Op, topology: DeviceGrid) -> bool:
     groups = topology.groups(reduction.instruction)
     whole, share = cut.inputs[0].shape, cut.outputs[0].shape
     if share.size * groups.size != whole.size:
@@ -203,7 +203,7 @@ def _depends_on_device(value: Value) -> bool:
 # XLA's combiners, which send small collectives that do not wait for each other as one, to pay one latency.
 
 
-def combine_collectives(block: Body, topology: Topology) -> None:
+def combine_collectives(block: Body, topology: DeviceGrid) -> None:
     """Replaces each set of small collectives of one kind, dtype and groups with one that has all their operands."""
     alike: dict[Hashable, set[Op]] = {}
     for op in block.ops:
@@ -300,7 +300,7 @@ def _listed(dims: tuple[int, ...]) -> str:
     return "{" + ",".join(map(str, dims)) + "}"
 
 
-def simplify(entry: Body, topology: Topology, tpu: bool = False) -> None:
+def simplify(entry: Body, topology: DeviceGrid, tpu: bool = False) -> None:
     """Removes repeated and unused work, and rewrites collectives into those that a GPU would run."""
     blocks = entry.nested()
     for block in blocks:
@@ -384,7 +384,7 @@ def _narrow_operands(block: Body) -> None:
     block.ops = ops
 
 
-def _share_repeated_work(block: Body, topology: Topology) -> None:
+def _share_repeated_work(block: Body, topology: DeviceGrid) -> None:
     """Common subexpressions, and collectives in which every device is alone."""
     first: dict[Hashable, Op] = {}
     same: dict[Value, Value] = {}
@@ -409,13 +409,13 @@ def _only_reshapes(op: Op) -> bool:
     return len(op.outputs) == 1 and op.inputs[0].shape.size == op.outputs[0].shape.size > 1
 
 
-def _changes_nothing(op: Op, topology: Topology) -> bool:
+def _changes_nothing(op: Op, topology: DeviceGrid) -> bool:
     if op.opcode in ("reshape", "convert"):
         return op.inputs[0].shape == op.outputs[0].shape
     return op.opcode in ("all-reduce", "all-gather", "reduce-scatter") and topology.groups(op.instruction).size == 1
 
 
-def _identity(op: Op, topology: Topology) -> Hashable:
+def _identity(op: Op, topology: DeviceGrid) -> Hashable:
     instruction = op.instruction
     details: Hashable = instruction.attribute_text
     if op.opcode == "constant":

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from meshlens.roofline.workload.models.dimensions import Run
+from meshlens.roofline.workload.models.dimensions import LayerRun
 from meshlens.roofline.workload.models.layers import ExpertMlp, LatentHeads, LinearHeads, Mixer
 from meshlens.roofline.workload.models.shape import Model
 from meshlens.roofline.workload.parameters import LORA_TARGETS
@@ -189,7 +189,7 @@ def _of_layer(number: Array, values: list[int]) -> Array:
     return jnp.min(jnp.where(here, np.array(values, np.int32), max(values)), axis=-1)
 
 
-def stacks(model: Model, section: str) -> dict[str, Run]:
+def stacks(model: Model, section: str) -> dict[str, LayerRun]:
     """Returns the stacks of the `leading` layers or of the other `layers`, by their names in a `Decoder`.
 
     The leading stacks run once, in order. Each of the others has its run's layers of every period, and they take turns.

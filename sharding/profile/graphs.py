@@ -38,7 +38,7 @@ _JUMP = 6.0  # the kernels go on at any other place: a loop repeats, a branch is
 _LOOKAHEAD, _BEAM = 5, 24
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     """One kernel of a profile, with its instruction if the profile names it."""
 
     kernel: str
@@ -59,7 +59,7 @@ def with_wrapped(instruction: Instruction) -> Iterator[Instruction]:
 
 
 def name_kernels(
-    launches: Sequence[Launch], schedule: Sequence[Instruction], by_name: Mapping[str, Instruction]
+    launches: Sequence[KernelLaunch], schedule: Sequence[Instruction], by_name: Mapping[str, Instruction]
 ) -> list[Instruction | None]:
     """Returns the instruction that ran each kernel, or None where none can have.
 
@@ -79,7 +79,7 @@ def name_kernels(
     return found
 
 
-def _communicates(launch: Launch) -> bool:
+def _communicates(launch: KernelLaunch) -> bool:
     return is_collective(launch.instruction) if launch.instruction else _kernel_role(launch.kernel) == "collective"
 
 
@@ -127,7 +127,7 @@ class _Candidates:
         self.by_role = cache(self._by_role)
         self.of = cache(self._of)
 
-    def _of(self, launch: Launch) -> tuple[dict[int, float], str]:
+    def _of(self, launch: KernelLaunch) -> tuple[dict[int, float], str]:
         """Returns the costs by position, and the kernel's role."""
         role = _kernel_role(launch.kernel)
         if launch.instruction:
@@ -149,7 +149,7 @@ class _Candidates:
         return costs
 
 
-def _align(launches: Sequence[Launch], candidates: _Candidates) -> list[int | None]:
+def _align(launches: Sequence[KernelLaunch], candidates: _Candidates) -> list[int | None]:
     """Returns each kernel's position in the cheapest alignment that a beam search finds."""
     # From (position, whether its main kernel has run) to (cost, the positions so far as a linked list).
     paths: dict[tuple[int, bool], tuple[float, Any]] = {(-1, True): (0.0, None)}

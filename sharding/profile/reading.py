@@ -24,7 +24,7 @@ from ..findings.marking import mark_waste
 from ..hlo.module import Module
 from ..hlo.parser import parse_module
 from ..hlo.reading import Reading
-from .timing import Busy, Kernels, Program, Timing, is_graph
+from .timing import Busy, Kernels, MeasuredTiming, ProfiledProgram, is_graph
 from .xplane import ABSENT, CorruptProfile, Message, Plane, planes
 
 SUFFIXES = (".xplane.pb", ".xplane.pb.gz")
@@ -70,7 +70,7 @@ class MeasuredProgram(NamedTuple):
 
     function: str  # as in `jit_train_step`
     ledger: Ledger
-    timing: Timing
+    timing: MeasuredTiming
 
 
 class Profile(NamedTuple):
@@ -162,8 +162,8 @@ class _Reader:
     chip: Chip | None = None
     has_hlo: bool = False
     shortened: bool = False
-    programs: dict[str, Program | str] = field(default_factory=dict)  # or why it cannot be read
-    timings: dict[str, list[Timing]] = field(default_factory=lambda: defaultdict(list))
+    programs: dict[str, ProfiledProgram | str] = field(default_factory=dict)  # or why it cannot be read
+    timings: dict[str, list[MeasuredTiming]] = field(default_factory=lambda: defaultdict(list))
     unread_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     total_s: float = 0.0
 
@@ -184,13 +184,13 @@ class _Reader:
                 name = names.get(number, "")
                 seconds = float(np.sum(kernels.end_ns - kernels.start_ns)) / 1e9
                 self.total_s += seconds
-                if isinstance(program := self._program(name, protos[name]) if name else None, Program):
+                if isinstance(program := self._program(name, protos[name]) if name else None, ProfiledProgram):
                     self.timings[name].append(program.timing(kernels, busy))
                 else:
                     self.unread_s[name] += seconds
             yield plane.name, len(devices)
 
-    def _program(self, name: str, proto: Message) -> Program | str:
+    def _program(self, name: str, proto: Message) -> ProfiledProgram | str:
         if name not in self.programs:
             try:
                 module, starts = _read_proto(proto)
@@ -202,7 +202,7 @@ class _Reader:
                 self.programs[name] = error.message
             else:
                 ledger = replace(mark_waste(module, reading), own_program=True)
-                self.programs[name] = Program(module, reading.program, ledger, starts)
+                self.programs[name] = ProfiledProgram(module, reading.program, ledger, starts)
         return self.programs[name]
 
     def _left_out(self, name: str) -> str:
@@ -231,9 +231,9 @@ class _Reader:
         if self.shortened:
             notes.append("The trace is very long, so only the last million kernels of each stream were read.")
         programs = [
-            MeasuredProgram(name.rpartition("(")[0], program.ledger, Timing.mean(self.timings[name]))
+            MeasuredProgram(name.rpartition("(")[0], program.ledger, MeasuredTiming.mean(self.timings[name]))
             for name, program in self.programs.items()
-            if isinstance(program, Program)
+            if isinstance(program, ProfiledProgram)
         ]
         programs.sort(key=lambda program: -program.timing.step_s * program.timing.steps)
         return Profile(self.chip, programs, notes)

@@ -13,7 +13,7 @@ from meshlens.roofline.ledger import Ledger
 
 from ..hlo.graph import Body
 from ..hlo.module import Computation, Instruction, Module
-from .graphs import Launch, is_collective, name_kernels, with_wrapped
+from .graphs import KernelLaunch, is_collective, name_kernels, with_wrapped
 
 WARM_UP, STALL = 1.1, 2.0  # a step is left out if it takes so many times the median: at the start, and later
 NS = 1e-9
@@ -34,7 +34,7 @@ class Spent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Timing:
+class MeasuredTiming:
     """A program's mean step, on one device or over several. Warm-up, stalls and partial steps are left out.
 
     Attributes:
@@ -58,7 +58,7 @@ class Timing:
     computing_s: tuple[float, ...] = ()
 
     @classmethod
-    def mean(cls, timings: Sequence["Timing"]) -> "Timing":
+    def mean(cls, timings: Sequence["MeasuredTiming"]) -> "MeasuredTiming":
         """Returns the mean over devices."""
         spent: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(Spent._fields)))
         for timing in timings:
@@ -107,7 +107,7 @@ class Kernels(NamedTuple):
 
 
 @dataclass
-class Program:
+class ProfiledProgram:
     """A module and its ledger, which tell what each kernel of a profile is."""
 
     module: Module
@@ -169,12 +169,12 @@ class Program:
             if on_gpu and any(is_graph(name) for _, name in labels):
                 silent = _NO_KERNEL | _CONTAINERS
                 schedule = [op for op in self._stages if op.opcode not in silent and not op.opcode.endswith("-done")]
-                launches = [Launch(kernel, op) for (kernel, _), op in zip(labels, named, strict=True)]
+                launches = [KernelLaunch(kernel, op) for (kernel, _), op in zip(labels, named, strict=True)]
                 named = name_kernels(launches, schedule, self._by_name)
             self._named[key] = named
         return self._named[key]
 
-    def timing(self, kernels: Kernels, device: Busy) -> Timing:
+    def timing(self, kernels: Kernels, device: Busy) -> MeasuredTiming:
         """Returns the mean step of the program's kernels on a device. `device` covers the kernels of all programs."""
         start_ns, end_ns, label, labels, step_starts_ns = kernels
         instructions = self.instructions(labels, on_gpu=step_starts_ns is None)
@@ -197,7 +197,7 @@ class Program:
         steps, before = int(steady.sum()), np.flatnonzero(steady[1:])
         others_ns = device.within_ns(ended_ns[before], began_ns[before + 1])
         idle_ns = began_ns[before + 1] - ended_ns[before] - others_ns
-        return Timing(
+        return MeasuredTiming(
             step_s=float(spans_ns[steady].mean()) * NS,
             spent={name: Spent(*(total * NS / steps).tolist()) for name, total in spent.items()},
             idle_s=max(float(np.median(idle_ns)), 0) * NS if before.size else 0.0,

@@ -24,9 +24,9 @@ _DTYPES = {"bfloat16": "bf16", "float16": "f16", "float64": "f64", "int8": "s8",
 
 def graph_of(jaxpr: Any, paths: Sequence[str], donated: Sequence[bool]) -> Graph:
     """Returns the graph of a jaxpr that has no shardings. `paths` and `donated` describe its arguments."""
-    walk = _Walk()
+    walk = _JaxprWalk()
     arguments = [walk.tensor(var.aval) for var in opened(jaxpr).invars]
-    outputs = walk.body(jaxpr, arguments, _Context())
+    outputs = walk.body(jaxpr, arguments, _Scope())
     return Graph(
         tensors=tuple(walk.tensors),
         operations=tuple(walk.operations),
@@ -39,7 +39,7 @@ def graph_of(jaxpr: Any, paths: Sequence[str], donated: Sequence[bool]) -> Graph
 
 
 @dataclass(frozen=True)
-class _Context:
+class _Scope:
     """What an equation takes from the calls and loops around it."""
 
     count: float = 1.0
@@ -47,10 +47,10 @@ class _Context:
     callers: tuple[Any, ...] = ()  # the tracebacks of those calls, innermost first
     attention: bool = False
 
-    def inside(self, equation: Any, runs: float = 1.0) -> "_Context":
+    def inside(self, equation: Any, runs: float = 1.0) -> "_Scope":
         source = equation.source_info
         scope = f"{self.scope}/{source.name_stack}"
-        return _Context(self.count * runs, scope, (source.traceback, *self.callers), bool(ATTENTION.search(scope)))
+        return _Scope(self.count * runs, scope, (source.traceback, *self.callers), bool(ATTENTION.search(scope)))
 
     @property
     def backward(self) -> bool:
@@ -84,7 +84,7 @@ def _line(code: Any, instruction: int) -> str:
     return f"{code.co_filename}:{line}"
 
 
-class _Walk:
+class _JaxprWalk:
     """Collects the tensors and operations of a jaxpr. A body that is called twice is walked twice."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class _Walk:
         self.tensors.append(Tensor(aval.shape, aval.dtype.itemsize, spec) if is_array else Tensor((), 0))
         return len(self.tensors) - 1
 
-    def body(self, jaxpr: Any, arguments: Sequence[int], context: _Context) -> list[int]:
+    def body(self, jaxpr: Any, arguments: Sequence[int], context: _Scope) -> list[int]:
         """Adds a jaxpr's equations, and returns the tensors of its results."""
         jaxpr = opened(jaxpr)
         known = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -116,7 +116,7 @@ class _Walk:
             known.update(zip(equation.outvars, self._equation(equation, operands, context), strict=False))
         return list(map(read, jaxpr.outvars))
 
-    def _equation(self, equation: Any, operands: list[int], outer: _Context) -> Sequence[int]:
+    def _equation(self, equation: Any, operands: list[int], outer: _Scope) -> Sequence[int]:
         name = equation.primitive.name
         if name in rules.IDENTITIES:
             return operands
@@ -137,7 +137,7 @@ class _Walk:
             self._primitive(equation, operands, results, outer.inside(equation))
         return results
 
-    def _primitive(self, equation: Any, operands: list[int], results: list[int], context: _Context) -> None:
+    def _primitive(self, equation: Any, operands: list[int], results: list[int], context: _Scope) -> None:
         name, params = equation.primitive.name, equation.params
         shapes = [self.tensors[tensor].shape for tensor in operands + results]
         if name == "library_kernel":
@@ -160,7 +160,7 @@ class _Walk:
         )
         self._add(name, kind, operands, results, factors or [], context, key=key, where=where, call=call, **details)
 
-    def _library_kernel(self, equation: Any, operands: list[int], results: list[int], context: _Context) -> None:
+    def _library_kernel(self, equation: Any, operands: list[int], results: list[int], context: _Scope) -> None:
         """A stand-in for attention or a matmul. Real traces have the library's own primitive, so it has no key."""
         kernel, types = equation.params["kernel"], [atom.aval for atom in (*equation.invars, *equation.outvars)]
         signature = signature_of(kernel, equation.params["vmapped"], types[: len(operands)])
@@ -170,7 +170,7 @@ class _Walk:
         kind = "product" if flops else "kernel"
         self._add("library_kernel", kind, operands, results, factors, context, flops=flops, dtype=_dtype(equation))
 
-    def _loop(self, equation: Any, operands: list[int], outer: _Context) -> list[int]:
+    def _loop(self, equation: Any, operands: list[int], outer: _Scope) -> list[int]:
         """A scan, or a while loop, whose body is taken to run once."""
         params = equation.params
         context = outer.inside(equation, params.get("length", 1))
@@ -198,7 +198,7 @@ class _Walk:
         self.loops.append((first, len(self.operations) - 1))
         return results
 
-    def _manual_region(self, equation: Any, operands: list[int], results: list[int], context: _Context) -> None:
+    def _manual_region(self, equation: Any, operands: list[int], results: list[int], context: _Scope) -> None:
         """A `shard_map` takes and gives arrays that are split as it says. Its own work is the same in every plan."""
         params = equation.params
         self.mesh = dict(params["mesh"].shape)
@@ -214,7 +214,7 @@ class _Walk:
         for tensor, result in zip(given, results, strict=True):
             self._link("start", tensor, result, context)
 
-    def _link(self, name: str, source: int, target: int, context: _Context) -> None:
+    def _link(self, name: str, source: int, target: int, context: _Scope) -> None:
         """Passes an array on. If one of the two is a stack of the other, its leading dimension stays whole."""
         ranks = [len(self.tensors[tensor].shape) for tensor in (source, target)]
         factors = [Factor(((0, ranks[0] - back), (1, ranks[1] - back))) for back in range(min(ranks), 0, -1)]
@@ -227,7 +227,7 @@ class _Walk:
         operands: list[int],
         results: list[int],
         factors: list[Factor],
-        context: _Context,
+        context: _Scope,
         **details: Any,
     ) -> None:
         shapes = [self.tensors[tensor].shape for tensor in operands + results]

@@ -14,7 +14,7 @@ import numpy as np
 
 from .classes import Member
 from .graph import Constraint, Operation, Sharding, Spec
-from .search import Plan
+from .search import ShardingPlan
 from .traffic import PARTIAL, WHOLE, Traffic, slot_dims
 
 # Which constraints to write. Each level adds to the one before: none; where XLA could propagate a sharding that the
@@ -28,7 +28,7 @@ Splits = tuple[int, ...]  # the dimension of an array that each mesh axis splits
 class Writer:
     """Writes one plan out. Its axes are named for their roles, unless the user gave the `mesh`."""
 
-    def __init__(self, traffic: Traffic, plan: Plan, mesh: Mapping[str, int] | None = None) -> None:
+    def __init__(self, traffic: Traffic, plan: ShardingPlan, mesh: Mapping[str, int] | None = None) -> None:
         self._traffic, self._graph, self._classes = traffic, traffic.classes.graph, traffic.classes
         self._choice: list[list[int]] = plan.choice.tolist()
         roles = [self._role(column) for column in plan.choice.T]

@@ -33,7 +33,7 @@ _KEEP = -3  # in a move: the family stays as it is
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class ShardingPlan:
     """A mesh, and a choice for it: the dimension of each family that each axis splits, or WHOLE."""
 
     sizes: tuple[int, ...]
@@ -44,7 +44,7 @@ class Plan:
     detailed: bool = False  # it has more to it than a role for each axis
 
 
-class Search:
+class ShardingSearch:
     """The plans for one step."""
 
     def __init__(self, estimator: Estimator) -> None:
@@ -70,7 +70,7 @@ class Search:
         self._products = estimator.flops_s if estimator.flops_s.any() else work
         self._weights = work / max(work.sum(), 1e-30) + memory / max(memory.sum(), 1)  # how much each family matters
 
-    def plans(self, gpus: int, capacity_bytes: float, mesh: Mapping[str, int] | None = None) -> list[Plan]:
+    def plans(self, gpus: int, capacity_bytes: float, mesh: Mapping[str, int] | None = None) -> list[ShardingPlan]:
         """Returns the distinct plans that the search arrives at, best first.
 
         Args:
@@ -89,7 +89,7 @@ class Search:
         refined = [self._merged(plan) for parent in parents[:REFINED] for plan in self._refined(parent)]
         return self._distinct(plans + refined)
 
-    def style(self, plan: Plan) -> tuple[frozenset[tuple[int, bool]], bool]:
+    def style(self, plan: ShardingPlan) -> tuple[frozenset[tuple[int, bool]], bool]:
         """Returns what plans have in common that compile alike, whatever their axes' sizes.
 
         For each axis, that is the class that it splits in the largest product, and whether it splits the arguments.
@@ -99,7 +99,7 @@ class Search:
             zip(self._classes[largest, plan.choice[largest]].tolist(), stored.tolist(), strict=True)
         ), plan.detailed
 
-    def _on_mesh(self, sizes: tuple[int, ...], names: Sequence[str] = ()) -> Iterator[Plan]:
+    def _on_mesh(self, sizes: tuple[int, ...], names: Sequence[str] = ()) -> Iterator[ShardingPlan]:
         """Gives the innermost axis each role in turn, finds the best for the others, and descends from there."""
         blank = np.full((len(self._families), len(sizes)), WHOLE, np.int8)
         for number in np.flatnonzero(self._pinned):
@@ -119,7 +119,7 @@ class Search:
             if (plan := self._descent(start, [*outer, inner], fine=True)).cost < start.cost * (1 - DETAIL_COST):
                 yield replace(plan, detailed=True)
 
-    def _refined(self, parent: Plan) -> Iterator[Plan]:
+    def _refined(self, parent: ShardingPlan) -> Iterator[ShardingPlan]:
         """Cuts one axis in two, and lets the parts go their own ways."""
         for axis, size in enumerate(parent.sizes):
             for inner in divisors(size)[1:-1]:
@@ -130,7 +130,7 @@ class Search:
                 if plan.cost < parent.cost * (1 - DETAIL_COST):
                     yield replace(plan, detailed=True)
 
-    def _descent(self, plan: Plan, axes: Sequence[int], *, fine: bool) -> Plan:
+    def _descent(self, plan: ShardingPlan, axes: Sequence[int], *, fine: bool) -> ShardingPlan:
         while True:
             start = plan
             for axis in axes:
@@ -142,7 +142,7 @@ class Search:
             if plan is start:
                 return plan
 
-    def _best(self, sizes: tuple[int, ...], choice: np.ndarray, axis: int, moves: np.ndarray) -> Plan:
+    def _best(self, sizes: tuple[int, ...], choice: np.ndarray, axis: int, moves: np.ndarray) -> ShardingPlan:
         """Returns the best plan that one of `moves` [n, families] makes of `choice`, by changing one axis."""
         columns = np.where((moves == _KEEP) | self._pinned, choice[:, axis], moves).astype(np.int8)
         columns = np.array([*{column.tobytes(): column for column in columns}.values()])
@@ -164,7 +164,7 @@ class Search:
         )
         # Among equals, the move that comes first is the simplest.
         best = int(np.argmax(costs <= costs.min() * (1 + LEAST_GAIN)))
-        return Plan(sizes, choices[best], float(costs[best]), float(time_s[best]), float(memory_bytes[best]))
+        return ShardingPlan(sizes, choices[best], float(costs[best]), float(time_s[best]), float(memory_bytes[best]))
 
     # Moves. Each gives one axis a dimension of every family, or WHOLE, or _KEEP.
 
@@ -231,7 +231,7 @@ class Search:
             roles.setdefault(frozenset(labels), np.max(wishes, 0))
         return list(roles.values())[:MAX_ROLES] or [np.zeros(self._sizes.shape)]
 
-    def _merged(self, plan: Plan) -> Plan:
+    def _merged(self, plan: ShardingPlan) -> ShardingPlan:
         """Joins neighbouring axes that split the families that matter alike."""
         for axis in range(len(plan.sizes) - 1):
             differs = plan.choice[:, axis] != plan.choice[:, axis + 1]
@@ -243,9 +243,9 @@ class Search:
                     return self._merged(replace(joined, detailed=plan.detailed))
         return plan
 
-    def _distinct(self, plans: list[Plan]) -> list[Plan]:
+    def _distinct(self, plans: list[ShardingPlan]) -> list[ShardingPlan]:
         """Sorts plans, and keeps the best of those that differ only in families that hardly matter."""
-        kept: list[Plan] = []
+        kept: list[ShardingPlan] = []
         for plan in sorted(plans, key=lambda plan: plan.cost):
             rivals = (rival for rival in kept if (rival.sizes, rival.detailed) == (plan.sizes, plan.detailed))
             if all(self._weights @ (rival.choice != plan.choice).any(1) > 0.02 for rival in rivals):

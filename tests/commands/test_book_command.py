@@ -5,6 +5,7 @@ import pytest
 from meshlens.commands.book import command as book
 
 
+@pytest.mark.slow
 def test_the_book_in_every_format(meshlens, tiny, monkeypatch):
     compare = book.compare_with_book
     once = functools.cache(lambda model, cluster, seq_len: compare(model, cluster, seq_len=seq_len))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import meshlens
 from meshlens import cli
-from meshlens.commands.calibrate.cluster import Device, Timing, preset_for
+from meshlens.commands.calibrate.cluster import BenchmarkTiming, MeasuredDevice, preset_for
 from meshlens.roofline.hardware.cluster import load_cluster
 from meshlens.roofline.hardware.stack import load_stack
 from meshlens.roofline.ledger import Collective, Kernel, Strided
@@ -56,9 +56,12 @@ def device(monkeypatch):
     def present(name, tflops, gb_s, platform="gpu"):
         width = 16384
         matmul = Kernel(name="matmul", kind="matmul", flops=2 * width**3, bytes=6 * width**2, shape=(1, *[width] * 3))
-        timings = Timing(matmul, matmul.flops / tflops / 1e12), Timing(Kernel(name="sum", bytes=3e9), 3 / gb_s)
+        timings = (
+            BenchmarkTiming(matmul, matmul.flops / tflops / 1e12),
+            BenchmarkTiming(Kernel(name="sum", bytes=3e9), 3 / gb_s),
+        )
         monkeypatch.setattr(
-            "meshlens.commands.calibrate.command._measure", lambda: Device(platform, name, 48e9, timings)
+            "meshlens.commands.calibrate.command._measure", lambda: MeasuredDevice(platform, name, 48e9, timings)
         )
 
     return present

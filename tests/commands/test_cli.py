@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,9 @@ ROOT = Path(__file__).parents[2]
 
 def start(*argv, env=(), **streams):
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
-    return subprocess.Popen([sys.executable, *argv], cwd=ROOT, env=os.environ | dict(env), text=True, **streams)
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    command, environment = [sys.executable, *argv], os.environ | dict(env)
+    return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, preexec_fn=heed_ctrl_c, **streams)
 
 
 def test_help_lists_every_command(meshlens):

@@ -26,6 +26,7 @@ pytestmark = [
     ("batch", "seq_len", "written"),
     [(16, 4096, "dp=2,fsdp=2,tp=2,microbatch=2,remat=full"), (4, 16384, "fsdp=4,cp=2,remat=qkv+attn+out")],
 )
+@pytest.mark.slow
 def test_the_host_route_agrees_on_the_built_in_step(batch, seq_len, written):
     job, layout = Job(replace(load_model("llama3-8b"), layers=8), batch, seq_len), Layout.of(written)
     host, cuda = (compiled_report(job, layout, compiler) for compiler in ("host", "cuda"))

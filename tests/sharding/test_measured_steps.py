@@ -4,7 +4,6 @@ import pytest
 
 from meshlens import analyze_file
 from meshlens.commands.validate.runs import read_runs
-from meshlens.roofline.hardware.stack import load_stack
 from meshlens.roofline.report import build_report
 from meshlens.sharding.compiler.batch import compile_layouts
 
@@ -13,7 +12,7 @@ from meshlens.sharding.compiler.batch import compile_layouts
 def test_our_compiled_step_predicts_maxtext_on_64_gpus():
     run = next(run for run in read_runs()[0] if run.id == "dgxc-maxtext-llama2-001")
     setup = run.setup
-    layout = setup.layout(setup.cluster, load_stack("jax"))
+    layout = setup.layout
     (compiled,) = compile_layouts(setup.job, [layout], compiler="host", cluster=setup.cluster)
     report = build_report(compiled.ledger, setup.cluster, job=setup.job, layout=layout)
     assert report.step_time_s == pytest.approx(run.step_time_s, rel=0.08)

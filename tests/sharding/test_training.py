@@ -112,6 +112,7 @@ def test_a_layout_matches_one_device(model, layout, attention):
         ("interleaved", "dp=2,cp=2,tp=2,ep=2,etp=2,zero=1,microbatch=3", {"lora": 2, "dispatch": "einsum"}),
     ],
 )
+@pytest.mark.slow
 def test_a_newer_model_or_job_matches_one_device(model, layout, changes):
     job = job_of(model, **changes)
     expected = loss_and_gradients(replace(job, dispatch="gather"))

@@ -88,7 +88,7 @@ def pipeline_bubble(stages: int, microbatches: int, virtual: int = 1) -> float:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class BookEstimate:
     """One answer of the book that comes from a formula alone."""
 
     topic: str
@@ -101,7 +101,7 @@ class Estimate:
 
 def estimates(
     model: Model, cluster: Cluster, *, seq_len: int = 4096, stages: int = 8, microbatches: int = 32
-) -> list[Estimate]:
+) -> list[BookEstimate]:
     """Returns the book's answers for experts, pipelines and the NVL72 rack, on this model and cluster."""
     return [
         ridge_estimate(cluster),
@@ -111,18 +111,20 @@ def estimates(
     ]
 
 
-def ridge_estimate(cluster: Cluster) -> Estimate:
+def ridge_estimate(cluster: Cluster) -> BookEstimate:
     """Returns the intensity at which a matmul turns compute-bound."""
-    return Estimate("kernels", "matmul ridge", "C / HBM bandwidth", ridge(cluster), "FLOPs a byte")
+    return BookEstimate("kernels", "matmul ridge", "C / HBM bandwidth", ridge(cluster), "FLOPs a byte")
 
 
-def bubble_estimates(stages: int, microbatches: int) -> list[Estimate]:
+def bubble_estimates(stages: int, microbatches: int) -> list[BookEstimate]:
     """Returns a pipeline's bubble, plain and with four chunks a stage."""
     plain, interleaved = (pipeline_bubble(stages, microbatches, virtual) for virtual in (1, 4))
     shape = f"S = {stages} stages, M = {microbatches} microbatches"
     return [
-        Estimate("pipeline", "bubble", "(S − 1) / (M + S − 1)", plain, "share", f"{shape}."),
-        Estimate("pipeline", "interleaved bubble", "(S − 1) / (M R + S − 1)", interleaved, "share", f"{shape}, R = 4."),
+        BookEstimate("pipeline", "bubble", "(S − 1) / (M + S − 1)", plain, "share", f"{shape}."),
+        BookEstimate(
+            "pipeline", "interleaved bubble", "(S − 1) / (M R + S − 1)", interleaved, "share", f"{shape}, R = 4."
+        ),
     ]
 
 
@@ -133,33 +135,37 @@ def routing(model: Model) -> tuple[float, str]:
     return experts / top_k, f"E = {experts}, k = {top_k}{example}."
 
 
-def _experts(model: Model, cluster: Cluster) -> list[Estimate]:
+def _experts(model: Model, cluster: Cluster) -> list[BookEstimate]:
     (sparsity, routed), nodes = routing(model), f"{cluster.words.domain}s"
     width, wide = model.d_ff_expert or model.d_ff, wide_expert(cluster)
     regime = f"above it, so EP can span many {nodes}" if width > wide else f"below it, so keep EP to 1 or 2 {nodes}"
     batch = critical_batch_limit(cluster, across=True) * sparsity
     regimes = f"Wider experts scale over many {nodes}; narrower ones do not. F = {width:,} is {regime}."
     return [
-        Estimate("experts", f"critical batch across {nodes}", "(E / k) C / W_node", batch, "tokens a GPU", routed),
-        Estimate("experts", "width between the EP regimes", f"{cluster.domain} C / W_node", wide, "wide", regimes),
+        BookEstimate("experts", f"critical batch across {nodes}", "(E / k) C / W_node", batch, "tokens a GPU", routed),
+        BookEstimate("experts", "width between the EP regimes", f"{cluster.domain} C / W_node", wide, "wide", regimes),
     ]
 
 
-def _pipeline(model: Model, cluster: Cluster, seq_len: int, stages: int, microbatches: int) -> list[Estimate]:
+def _pipeline(model: Model, cluster: Cluster, seq_len: int, stages: int, microbatches: int) -> list[BookEstimate]:
     hop_s = pipeline_hop_s(cluster, seq_len * microbatches, model.d_model, microbatches)
-    hop = Estimate("pipeline", "one hop", "2 tokens D / (W_node M)", hop_s, "s", f"A microbatch of {seq_len:,} tokens.")
+    hop = BookEstimate(
+        "pipeline", "one hop", "2 tokens D / (W_node M)", hop_s, "s", f"A microbatch of {seq_len:,} tokens."
+    )
     return [hop, *bubble_estimates(stages, microbatches)]
 
 
-def _rack(model: Model) -> list[Estimate]:
+def _rack(model: Model) -> list[BookEstimate]:
     rack = load_cluster("gb200")
     inside, outside = (critical_batch_limit(rack, across=across) for across in (False, True))
     width = model.d_ff or model.d_ff_expert
     tp, reduce_s = largest_tp_limit(rack, width, across=False), 2 * gather_s(2 * model.params, rack, rack.domain)
     exit_note = f"{egress(rack, across=True) / 1e12:g} TB/s leaves a rack, so NVLink stays the slower level."
     return [
-        Estimate("GB200 NVL72", "critical batch in a rack", "C / W", inside, "tokens a GPU"),
-        Estimate("GB200 NVL72", "critical batch between racks", "C / W_node", outside, "tokens a GPU", exit_note),
-        Estimate("GB200 NVL72", "largest TP", "F W / C", tp, "GPUs", f"F = {width:,}. The domain does not limit it."),
-        Estimate("GB200 NVL72", "all-reduce of the bf16 gradients", "2 B (N − 1) / (N W)", reduce_s, "s"),
+        BookEstimate("GB200 NVL72", "critical batch in a rack", "C / W", inside, "tokens a GPU"),
+        BookEstimate("GB200 NVL72", "critical batch between racks", "C / W_node", outside, "tokens a GPU", exit_note),
+        BookEstimate(
+            "GB200 NVL72", "largest TP", "F W / C", tp, "GPUs", f"F = {width:,}. The domain does not limit it."
+        ),
+        BookEstimate("GB200 NVL72", "all-reduce of the bf16 gradients", "2 B (N − 1) / (N W)", reduce_s, "s"),
     ]

@@ -8,7 +8,7 @@ from meshlens.roofline.result import Result
 from meshlens.roofline.workload.models import Model
 
 from .decoding import Decoding
-from .formulas import Estimate
+from .formulas import BookEstimate
 
 MLP = "the book's MLP"
 
@@ -69,7 +69,7 @@ class Book:
 
     comparisons: tuple[Comparison, ...]
     crossovers: tuple[Crossover, ...]
-    estimates: tuple[Estimate, ...]
+    estimates: tuple[BookEstimate, ...]
     notes: tuple[str, ...]
 
 

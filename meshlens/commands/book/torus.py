@@ -10,7 +10,7 @@ from meshlens.roofline.hardware.cluster import Cluster
 from meshlens.roofline.hardware.torus import Torus
 from meshlens.roofline.workload.models import Model
 
-from .formulas import Estimate, bubble_estimates, ridge_estimate, routing
+from .formulas import BookEstimate, bubble_estimates, ridge_estimate, routing
 
 
 def dimensions(cluster: Cluster) -> int:
@@ -51,7 +51,7 @@ def critical_slice_batch(cluster: Cluster) -> float:
 
 def estimates(
     model: Model, cluster: Cluster, *, seq_len: int = 4096, stages: int = 8, microbatches: int = 32
-) -> list[Estimate]:
+) -> list[BookEstimate]:
     """Returns the book's answers for this model's width, for experts and for pipelines."""
     axes, width = dimensions(cluster), model.d_ff or model.d_ff_expert
     sparsity, routed = routing(model)
@@ -61,9 +61,9 @@ def estimates(
     of_experts, per_chip = critical_batch(cluster, axes) * sparsity, "tokens a chip"
     return [
         ridge_estimate(cluster),
-        Estimate("this model", "largest TP on one axis", "F W / C", tp, "chips", f"F = {width:,}."),
-        Estimate("this model", "least batch of FSDP×TP", f"(C / W)² / ({axes - 1} F)", least, per_chip),
-        Estimate("experts", "critical batch in a slice", f"(E / k) C / ({axes} W)", of_experts, per_chip, routed),
-        Estimate("pipeline", "one hop between slices", "2 tokens D / W_dcn", hop_s, "s", hop_note),
+        BookEstimate("this model", "largest TP on one axis", "F W / C", tp, "chips", f"F = {width:,}."),
+        BookEstimate("this model", "least batch of FSDP×TP", f"(C / W)² / ({axes - 1} F)", least, per_chip),
+        BookEstimate("experts", "critical batch in a slice", f"(E / k) C / ({axes} W)", of_experts, per_chip, routed),
+        BookEstimate("pipeline", "one hop between slices", "2 tokens D / W_dcn", hop_s, "s", hop_note),
         *bubble_estimates(stages, microbatches),
     ]

@@ -38,7 +38,7 @@ from meshlens.roofline.result import Json
 from meshlens.roofline.units import show_bytes, show_flops, show_seconds
 
 from .decoding import FORMULA, Decoding
-from .formulas import Estimate
+from .formulas import BookEstimate
 from .result import MLP, Book, BookResult, Comparison, Crossover, Term
 
 # What each kind of crossover is called, and how it is written.
@@ -124,7 +124,7 @@ def crossover_tables(crossovers: Sequence[Crossover], model: str, chip: str) -> 
     yield from notes.blocks()
 
 
-def estimate_table(estimates: Sequence[Estimate]) -> Iterator[Block]:
+def estimate_table(estimates: Sequence[BookEstimate]) -> Iterator[Block]:
     """Yields the table of the answers that come from a formula alone, then its footnotes."""
     notes = _Footnotes()
     groups: dict[str, Rows] = {
@@ -195,7 +195,7 @@ def _share(size: float, term: Term) -> str:
     return f"{share:+.0%}" if abs(share) >= 0.095 else f"{share:+.1%}"
 
 
-def _value(estimate: Estimate) -> str:
+def _value(estimate: BookEstimate) -> str:
     if estimate.unit == "s":
         return show_seconds(estimate.value)
     return f"{estimate.value:.1%}" if estimate.unit == "share" else f"{estimate.value:,.0f} {estimate.unit}"

@@ -25,7 +25,7 @@ from .nccl import Test, load_tests
 _OTHER_PRODUCTS = {"pcie", "nvl", "super", "laptop"}  # a preset's name with one of these is another GPU
 
 
-class Timing(NamedTuple):
+class BenchmarkTiming(NamedTuple):
     """A kernel that ran alone, and its seconds."""
 
     kernel: Kernel
@@ -33,13 +33,13 @@ class Timing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Device:
+class MeasuredDevice:
     """A JAX device with its benchmarks."""
 
     platform: str
     name: str
     memory_bytes: float
-    timings: tuple[Timing, ...]
+    timings: tuple[BenchmarkTiming, ...]
     compute_capability: str | None = None
     sms: int | None = None
 
@@ -73,7 +73,7 @@ def benchmark_s(kernel: Kernel, gpu: Gpu) -> Amount:
     return np.maximum(times.compute_s / gpu.sustained, times.memory_s) + gpu.launch_s
 
 
-def fit_gpu(device: Device, gpu: Gpu) -> dict[str, float]:
+def fit_gpu(device: MeasuredDevice, gpu: Gpu) -> dict[str, float]:
     """Returns the efficiencies of matmuls and of HBM, each from its two largest benchmarks. They can be above 1."""
 
     def efficiency(key: str, kind: str) -> float:
@@ -89,7 +89,7 @@ def fit_gpu(device: Device, gpu: Gpu) -> dict[str, float]:
     return {key: efficiency(key, kind) for key, kind in kinds.items()}
 
 
-def gpu_changes(device: Device, cluster: Cluster) -> dict[str, float]:
+def gpu_changes(device: MeasuredDevice, cluster: Cluster) -> dict[str, float]:
     """Returns the keys of `[gpu]` that match the device. A rate above the stated peak raises the peak."""
     keys = fit_gpu(device, cluster.gpu)
     for key, peak in (("matmul_efficiency", "bf16_tflops"), ("hbm_efficiency", "hbm_gb_s")):
@@ -98,7 +98,7 @@ def gpu_changes(device: Device, cluster: Cluster) -> dict[str, float]:
     return keys
 
 
-def describe_device(device: Device) -> dict[str, Any]:
+def describe_device(device: MeasuredDevice) -> dict[str, Any]:
     """Returns a whole cluster file for a device that no preset knows. Its best rates stand in for its peaks."""
     flops = max(kernel.flops / time_s for kernel, time_s in device.timings if kernel.kind == "matmul")
     kernel, time_s = [timing for timing in device.timings if timing.kernel.kind == "other"][-1]
@@ -154,7 +154,9 @@ def base_cluster(name: str | Cluster | None, tests: Sequence[Test], notes: list[
     return load_cluster(preset)
 
 
-def device_notes(device: Device | None, base: Cluster | None, applies: bool, tests: Sequence[Test]) -> list[str]:
+def device_notes(
+    device: MeasuredDevice | None, base: Cluster | None, applies: bool, tests: Sequence[Test]
+) -> list[str]:
     """Says what this machine's benchmarks are good for, if they are not of the cluster's own GPU."""
     if not device or (base and applies):
         return []
@@ -175,7 +177,9 @@ def device_notes(device: Device | None, base: Cluster | None, applies: bool, tes
     ]
 
 
-def describe(base: Cluster | None, tests: Sequence[Test], device: Device | None, notes: list[str]) -> dict[str, Any]:
+def describe(
+    base: Cluster | None, tests: Sequence[Test], device: MeasuredDevice | None, notes: list[str]
+) -> dict[str, Any]:
     """Returns the file's tables, and may add to `notes`. With a preset for its base, it holds only measurements."""
     measured = [counted(len(tests), "nccl-tests table")] if tests else []
     measured += [f"benchmarks on {device.name}"] if device else []
@@ -244,7 +248,7 @@ class ClusterCalibration(Result):
     cluster: Cluster
     collectives: tuple[FittedCollective, ...]
     kernels: tuple[FittedKernel, ...]
-    device: Device | None
+    device: MeasuredDevice | None
     device_used: bool
     notes: tuple[str, ...]
 
@@ -255,7 +259,7 @@ def calibrate_cluster(
     *,
     cluster: str | Cluster | None = None,
     gpus: int | None = None,
-    measure: Callable[[], Device] | None = None,
+    measure: Callable[[], MeasuredDevice] | None = None,
 ) -> ClusterCalibration:
     """Fits a cluster to measurements. It writes no file.
 
@@ -289,7 +293,7 @@ def _collectives(test: Test, base: Cluster, fitted: Cluster) -> Iterator[FittedC
         yield FittedCollective(*label, size, time_s, base_s, fitted_s, fitted_s / time_s - 1)
 
 
-def _kernels(device: Device, fitted: Cluster | None) -> Iterator[FittedKernel]:
+def _kernels(device: MeasuredDevice, fitted: Cluster | None) -> Iterator[FittedKernel]:
     for kernel, time_s in device.timings:
         fitted_s = float(benchmark_s(kernel, fitted.gpu)) if fitted else None
         error = fitted_s and fitted_s / time_s - 1

@@ -37,7 +37,7 @@ from meshlens.roofline.io import check_writable
 from meshlens.roofline.units import GB, parse_number, show_seconds
 from meshlens.sharding.profile.reading import profile_files
 
-from .cluster import ClusterCalibration, Device, calibrate_cluster
+from .cluster import ClusterCalibration, MeasuredDevice, calibrate_cluster
 from .stack import MeasuredStep, StackCalibration, calibrate_stack
 
 STEPS, LOGS = "Measured steps, for a stack file", "Benchmarks, for a cluster file"
@@ -138,7 +138,7 @@ def _of_benchmarks(options: CalibrateOptions) -> ClusterCalibration:
     )
 
 
-def _measure() -> Device:
+def _measure() -> MeasuredDevice:
     tell("Timing matmuls and memory traffic...")
     with _silenced():  # with the cuda extra and no GPU, JAX prints its driver's errors and goes on with the CPU
         import jax

@@ -18,7 +18,7 @@ from meshlens.roofline.result import Result
 from meshlens.roofline.target import Target
 from meshlens.sharding.hlo import Declared, Module, Reading, read_module
 from meshlens.sharding.profile.reading import Chip, profile_files, read_profile
-from meshlens.sharding.profile.timing import Spent, Timing
+from meshlens.sharding.profile.timing import MeasuredTiming, Spent
 
 SHOWS_PROGRESS_BYTES = 20e6  # a smaller profile is read within a second or two
 OWN_ROW = 0.02  # of the step: kernels whose gap is smaller are listed together, by kind
@@ -82,7 +82,7 @@ class MeasuredReport(Report):
     """The report of a profiled program. `step_time_s` is still the prediction."""
 
     function: str
-    timing: Timing
+    timing: MeasuredTiming
 
     @property
     def measured_step_time_s(self) -> float:

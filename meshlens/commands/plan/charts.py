@@ -8,12 +8,12 @@ from meshlens.render.blocks import (
     Bars,
     Block,
     Chart,
+    ChartSeries,
     Column,
     Curves,
     Detail,
     Fill,
     Point,
-    Series,
     Table,
     linear_axis,
     log_axis,
@@ -24,7 +24,7 @@ from meshlens.render.report_charts import memory_split, time_split
 from meshlens.render.words import percent, spaced
 from meshlens.roofline.units import DAY_S, YEAR_DAYS, show_seconds
 
-from .result import Failures, Forecast, Interval, Variant
+from .result import Alternative, Failures, Forecast, Interval
 from .sentences import capital, chip, show_days, show_duration
 
 LOSSES = {
@@ -105,8 +105,10 @@ def intervals(plans: Sequence[Forecast]) -> Curves:
             weight = 1 + 2.5 * sum(later.gpus == plan.gpus for later in plans[position + 1 :])
             curve = [point(interval) for interval in failures.by_interval]
             chosen = point(failures, f"every {show_duration(failures.interval_s)}" if alone else "")
-            series.append(Series("", color, curve, "solid", weight=weight))
-            series.append(Series("this plan" if alone else plan.label, color, [chosen], marker=marker, weight=weight))
+            series.append(ChartSeries("", color, curve, "solid", weight=weight))
+            series.append(
+                ChartSeries("this plan" if alone else plan.label, color, [chosen], marker=marker, weight=weight)
+            )
     points = [point for line in series for point in line.points]
     return Curves(
         title="How often to checkpoint",
@@ -123,7 +125,7 @@ def scaling(plans: Sequence[Forecast], quantity: Literal["days", "gpu_hours"]) -
     curves, first, one = [plan.scaling.points if plan.scaling else () for plan in plans], plans[0], chip(*plans)
     unit, size = _calendar_unit([run.days for runs in curves for run in runs])
 
-    def points(runs: Sequence[Variant | Forecast], key: str = "days_with_failures") -> list[Point]:
+    def points(runs: Sequence[Alternative | Forecast], key: str = "days_with_failures") -> list[Point]:
         """A size that never finishes has no point."""
         return [
             Point(run.gpus, days / size if quantity == "days" else 24 * days * run.gpus, _tip(run, days, one))
@@ -134,18 +136,20 @@ def scaling(plans: Sequence[Forecast], quantity: Literal["days", "gpu_hours"]) -
     if len(plans) > 1:
         names = [plan.cluster.name for plan in plans]  # a curve covers every size, so a cluster has one
         styled = zip(dict(zip(names, curves, strict=True)).items(), palette.styles(), strict=False)
-        series = [Series(name, color, points(runs), "solid", marker) for (name, runs), (color, marker) in styled]
+        series = [ChartSeries(name, color, points(runs), "solid", marker) for (name, runs), (color, marker) in styled]
     else:
         series = [
-            Series("with failures" if first.failures else "", palette.BLUE, points(curves[0]), "solid", "circle"),
-            Series("without failures", palette.SLATE, points(curves[0], "days") if first.failures else [], "dashed"),
+            ChartSeries("with failures" if first.failures else "", palette.BLUE, points(curves[0]), "solid", "circle"),
+            ChartSeries(
+                "without failures", palette.SLATE, points(curves[0], "days") if first.failures else [], "dashed"
+            ),
         ]
     name, color = ("the offers", palette.INK) if len(plans) > 1 else ("this plan", palette.VERMILION)
-    series.append(Series(name, color, points(plans), marker="diamond"))
+    series.append(ChartSeries(name, color, points(plans), marker="diamond"))
     x = log_axis(f"{one}s", [point.x for line in series for point in line.points], 1.25)
     if first.deadline and quantity == "days":
         level = [Point(gpus, first.deadline.days / size) for gpus in (x.low, x.high)]
-        series.append(Series("deadline", palette.INK, level, "solid"))
+        series.append(ChartSeries("deadline", palette.INK, level, "solid"))
     values, hours = [point.y for line in series for point in line.points], f"{one}-hours"
     return Curves(
         title=f"{'Time' if quantity == 'days' else capital(hours)} on more {one}s",
@@ -156,5 +160,5 @@ def scaling(plans: Sequence[Forecast], quantity: Literal["days", "gpu_hours"]) -
     )
 
 
-def _tip(run: Variant | Forecast, days: float, one: str) -> str:
+def _tip(run: Alternative | Forecast, days: float, one: str) -> str:
     return f"{run.gpus:,} {one}s\n{show_days(days)}, MFU {percent(run.mfu)}\n{spaced(run.layout_text or '')}"

@@ -42,7 +42,7 @@ from meshlens.trainers.trainer import Run
 from . import failures
 from .failures import Reliability
 from .figures import compared, forecast
-from .request import BYTES_PER_TOKEN, MAX_PARAMS, MIN_PARAMS, TOKENS_PER_PARAM, Request
+from .request import BYTES_PER_TOKEN, MAX_PARAMS, MIN_PARAMS, TOKENS_PER_PARAM, PlanRequest
 from .result import Forecast
 from .solver import make_plan
 
@@ -71,7 +71,7 @@ _price = partial(_within, 1e-4, 1e5, "2.5")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class RunOptions(Options):
+class LimitOptions(Options):
     """A run's limits, what its hours cost, and how often it fails."""
 
     deadline_days: float | None = bounded(1e-6, 1e9, "30", "Days that the run may take", section=LIMITS)
@@ -170,7 +170,7 @@ def _parse_sizes(text: str, name: str) -> list[int]:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
+class PlanOptions(LimitOptions, TrainerOptions, PictureOptions):
     """The options of `plan`. The lists are read side by side: the first of each is one offer, and so on."""
 
     SECTIONS = (TRAINED, RUNS_ON, LAUNCHED, LIMITS, COST, FAILURES)
@@ -250,7 +250,7 @@ class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
             return self.gpus or Layout.of(self.layout or "").gpus
         return self.hardware().topology.fixed_gpus or self.fixed_gpus()  # a slice sets the size of its rivals too
 
-    def _request(self) -> Request:
+    def _request(self) -> PlanRequest:
         cluster, model = self._cluster(), model_of(self.model) if self.model else None
         gpus, job_for = self.own_run.gpus if self.own_run else self._stated_gpus(), self._jobs(cluster)
         if gpus:
@@ -259,7 +259,7 @@ class PlanOptions(RunOptions, TrainerOptions, PictureOptions):
         layout, space = self.layout, runnable(Space.parse(self.only or ""), target, self.launcher)
         if self.own_run and model and not (self.layout or self.only):  # the user's run as it is, runnable or not
             layout, space = self.own_run.layout(job_for(model, self.own_run.gpus)), Space()
-        return Request(
+        return PlanRequest(
             target=target,
             job_for=job_for,
             model=model,

@@ -17,17 +17,18 @@ from meshlens.roofline.search.fewest import NODE, Counts
 from meshlens.roofline.units import DAY_S
 from meshlens.roofline.workload.job import MAX_BATCH, Job
 
-from .request import Request
+from .request import PlanRequest
 from .result import (
     AllReduce,
+    Alternative,
     Assumptions,
     Budget,
     Claim,
+    DataRate,
     Deadline,
     Envelope,
     Failures,
     Forecast,
-    Input,
     Interval,
     LargerDomain,
     ModelSize,
@@ -36,7 +37,6 @@ from .result import (
     Range,
     Ranking,
     ScalingCurve,
-    Variant,
     WouldFit,
     finite,
 )
@@ -54,10 +54,10 @@ def layout_text(report: Report | None) -> str | None:
     return report.layout.text(report.job.model) if report and report.layout and report.job else None
 
 
-def variant(run: TrainingRun) -> Variant:
+def variant(run: TrainingRun) -> Alternative:
     """Returns the few figures by which runs of one model are compared."""
     setup = run.setup
-    return Variant(
+    return Alternative(
         gpus=setup.gpus,
         days=run.days,
         days_with_failures=finite(run.days_with_failures),
@@ -96,7 +96,7 @@ def claim(setup: Setup) -> Claim | None:
     return replace(found, verdict="impossible") if mfu > matmul_mfu and not setup.request.target.ideal else found
 
 
-def faster(run: TrainingRun) -> tuple[Variant, ...]:
+def faster(run: TrainingRun) -> tuple[Alternative, ...]:
     """Returns the runs on fewer GPUs, or with a slightly different batch, that fit and would end sooner."""
     setup = run.setup
     if setup.basis != "layout" or setup.request.layout:
@@ -193,7 +193,7 @@ def forecast(plan: Plan) -> Forecast:
     )
 
 
-def assumptions(request: Request, job: Job) -> Assumptions:
+def assumptions(request: PlanRequest, job: Job) -> Assumptions:
     """Returns what a request and its job take for granted."""
     reliability, chooses_both = request.reliability, request.question == "model" and not request.tokens
     return Assumptions(
@@ -363,11 +363,11 @@ def _failures(run: TrainingRun) -> Failures | None:
     )
 
 
-def _input(setup: Setup) -> Input:
+def _input(setup: Setup) -> DataRate:
     request = setup.request
     rate, storage = setup.wanted_tokens_per_s * request.bytes_per_token, request.reliability.storage(setup.gpus)
     step_bytes = setup.job.tokens * request.bytes_per_token
-    return Input(bytes_per_step=step_bytes, bytes_per_s=rate, storage_bytes_per_s=storage, share=rate / storage)
+    return DataRate(bytes_per_step=step_bytes, bytes_per_s=rate, storage_bytes_per_s=storage, share=rate / storage)
 
 
 def _all_reduce(setup: Setup) -> AllReduce:
@@ -384,12 +384,12 @@ def _within(value: float, limit: float | None) -> bool:
     return not limit or value <= limit * (1 + ROUNDING)
 
 
-def _deadline(request: Request, run: TrainingRun) -> Deadline | None:
+def _deadline(request: PlanRequest, run: TrainingRun) -> Deadline | None:
     days = request.deadline_days
     return Deadline(days=days, met=_within(run.days_with_failures, days)) if days else None
 
 
-def _budget(request: Request, run: TrainingRun) -> Budget | None:
+def _budget(request: PlanRequest, run: TrainingRun) -> Budget | None:
     if not (request.gpu_hours or request.budget_flops):
         return None
     met = _within(run.gpu_hours_with_failures, request.gpu_hours) and _within(run.total_flops, request.budget_flops)

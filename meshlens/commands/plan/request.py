@@ -22,7 +22,7 @@ Unknown = Literal["model", "tokens", "deadline", "duration"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class PlanRequest:
     """One run on one offer of hardware, as far as the user has fixed it.
 
     Attributes:
@@ -78,7 +78,7 @@ class Request:
         """The hardware."""
         return self.target.cluster
 
-    def on(self, cluster: Cluster) -> "Request":
+    def on(self, cluster: Cluster) -> "PlanRequest":
         """Returns the same request on other hardware."""
         return replace(self, target=replace(self.target, cluster=cluster))
 

@@ -147,7 +147,7 @@ class Failures:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Input:
+class DataRate:
     """The training data that the run reads, and its `share` of what the storage can give."""
 
     bytes_per_step: float
@@ -184,7 +184,7 @@ class Budget:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Variant:
+class Alternative:
     """The same run on another number of GPUs, or with another batch."""
 
     gpus: int
@@ -201,7 +201,7 @@ class Variant:
 class ScalingCurve:
     """The run on fewer and more GPUs. Past `stops_at_gpus`, added GPUs do less than half as much as those before."""
 
-    points: tuple[Variant, ...]
+    points: tuple[Alternative, ...]
     stops_at_gpus: int
     fastest_gpus: int
 
@@ -319,14 +319,14 @@ class Forecast(Result):
     offload: Offload | None
     would_fit: WouldFit | None
     failures: Failures | None
-    input: Input
+    input: DataRate
     all_reduce: AllReduce
     deadline: Deadline | None
     budget: Budget | None
     find_scaling: Callable[[], ScalingCurve] | None
     nvlink_domain: LargerDomain | None
     claim: Claim | None
-    faster: tuple[Variant, ...]
+    faster: tuple[Alternative, ...]
     break_even_price: float | None = None
     assumptions: Assumptions
     report: Report | None

@@ -17,17 +17,17 @@ from meshlens.roofline.workload.models.shape import Model
 from meshlens.roofline.workload.rules import check_gpus, check_precision
 
 from .failures import Recovery, Reliability
-from .request import Request, stand_in
+from .request import PlanRequest, stand_in
 
 
-def best_layout(request: Request, job: Job, gpus: int) -> Choice:
+def best_layout(request: PlanRequest, job: Job, gpus: int) -> Choice:
     """Returns the layout that `sweep` recommends by the formulas, for the request's space or written layout."""
     if request.layout:
         return complete(request.target, job, request.layout, gpus=gpus, space=request.space).winner
     return recommended_choice(search_on(request.target, job, gpus, request.space))
 
 
-def can_fit(request: Request, job: Job, gpus: int, *, offload: bool = True) -> bool:
+def can_fit(request: PlanRequest, job: Job, gpus: int, *, offload: bool = True) -> bool:
     """Returns whether any layout in the request's space fits. Without `offload`, it may not use the host's memory."""
     space = request.space if offload else request.space.narrowed({"offload": ("none",)})
     return fewest.can_fit(request.target, job, gpus, space)
@@ -43,7 +43,7 @@ SHRINK, SHRINKS = 0.9, 130  # smaller clusters are tried in such steps, of which
 class Setup:
     """The model of a request on so many GPUs. The search for a layout waits until a figure needs it."""
 
-    request: Request
+    request: PlanRequest
     gpus: int
 
     def __post_init__(self) -> None:

@@ -13,7 +13,7 @@ from meshlens.roofline.units import DAY_S, HOUR_S, YEAR_DAYS, show_bytes, show_c
 from meshlens.trainers.plain_jax import FRACTION, USUAL_MEMORY_PERCENT
 from meshlens.trainers.view import config_remarks
 
-from .result import Claim, Failures, Forecast, ScalingCurve, Variant, WouldFit
+from .result import Alternative, Claim, Failures, Forecast, ScalingCurve, WouldFit
 
 # How a plan writes its durations, money, power and ranges.
 
@@ -222,7 +222,7 @@ def _claim(plan: Forecast, claim: Claim) -> Iterator[str]:
     yield sentence
 
 
-def _faster(plan: Forecast, other: Variant) -> str:
+def _faster(plan: Forecast, other: Alternative) -> str:
     change = f"{other.gpus:,} {chip(plan)}s" if other.gpus < plan.gpus else f"A batch of {other.batch:,} sequences"
     why = (
         f"they suit a batch of {plan.batch:,} better than {plan.gpus:,} do"

@@ -13,7 +13,7 @@ from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import MAX_GPUS
 
 from .failures import HALVINGS
-from .request import MAX_PARAMS, MIN_PARAMS, Request, stand_in
+from .request import MAX_PARAMS, MIN_PARAMS, PlanRequest, stand_in
 from .run import GUESSED_MFU, Setup, TrainingRun, can_fit
 
 # For a model that does not fit: the GPUs that it needs, and the size of model that these would hold.
@@ -66,7 +66,7 @@ FULL_TOKENS_PER_GPU = 2**14  # a step; with this many, a GPU is still kept busy
 class Scaling:
     """The runs on each number of GPUs that has been tried."""
 
-    request: Request
+    request: PlanRequest
     tokens: float
     known: dict[int, Setup] = field(default_factory=dict)  # whose layouts have been searched already
     ladder: list[TrainingRun] = field(default_factory=list)  # about one for each doubling
@@ -203,13 +203,13 @@ USUAL_SLICE = 64  # chips, for a run on a torus that has nothing else to go by
 class Plan:
     """A request with the run that answers it."""
 
-    request: Request  # as it was asked
+    request: PlanRequest  # as it was asked
     run: TrainingRun
     scaling: Scaling | None = None
     params_if_it_fitted: float | None = None  # the size that the limits buy, when memory caps it
 
 
-def make_plan(request: Request, *, curve: bool = False) -> Plan:
+def make_plan(request: PlanRequest, *, curve: bool = False) -> Plan:
     """Works out whatever the request leaves out.
 
     With `curve`, it also tries the same run on fewer and more GPUs, as the search for a deadline does anyway.
@@ -230,16 +230,16 @@ def make_plan(request: Request, *, curve: bool = False) -> Plan:
     return replace(plan, scaling=scaling)
 
 
-def _filled(request: Request, gpus: int) -> TrainingRun:
+def _filled(request: PlanRequest, gpus: int) -> TrainingRun:
     setup = Setup(request, gpus)
     return TrainingRun(setup, request.tokens or _tokens_within_limits(setup))
 
 
-def _gpus(request: Request) -> int:
+def _gpus(request: PlanRequest) -> int:
     return request.gpus or request.cluster.topology.rounded_up(_usual_gpus(request))
 
 
-def _usual_gpus(request: Request) -> int:
+def _usual_gpus(request: PlanRequest) -> int:
     """A round number that spends the budget by the deadline or in a season, or else one NVLink domain."""
     if request.gpu_hours and request.deadline_days:
         needed = max(request.gpu_hours / (24 * request.deadline_days), 1)
@@ -254,7 +254,7 @@ def _usual_gpus(request: Request) -> int:
     return max(2 ** math.ceil(math.log2(wanted)), domain) if wanted > domain else domain
 
 
-def _days_within_limits(request: Request, gpus: int) -> float:
+def _days_within_limits(request: PlanRequest, gpus: int) -> float:
     return min(request.deadline_days or math.inf, (request.gpu_hours or math.inf) / 24 / gpus)
 
 
@@ -276,7 +276,7 @@ def _tokens_within_limits(setup: Setup) -> float:
     return math.floor(low)
 
 
-def _best_model(request: Request, gpus: int) -> TrainingRun:
+def _best_model(request: PlanRequest, gpus: int) -> TrainingRun:
     """The compute-optimal size or, if the tokens are given, the largest. Speed depends on size, so it takes rounds."""
     slack = 1e-3 if request.mfu else CLOSE_ENOUGH
 
@@ -300,7 +300,7 @@ def _best_model(request: Request, gpus: int) -> TrainingRun:
     return TrainingRun(max(affordable or [setup], key=lambda setup: setup.params), request.tokens)
 
 
-def _within_memory(request: Request, run: TrainingRun) -> Plan:
+def _within_memory(request: PlanRequest, run: TrainingRun) -> Plan:
     """A budget cannot buy a model that does not fit, so it buys the largest that does."""
     setup = run.setup
     if request.mfu or setup.basis == "layout" or not (params := largest_params(setup, offload=True)):

@@ -33,7 +33,7 @@ from meshlens.roofline.workload.formats import FORMATS
 from meshlens.roofline.workload.models import Model
 
 from .frontier import SPEEDS, confirm, find_frontier
-from .result import Frontier, Serving
+from .result import Serving, ServingFrontier
 
 SERVED, POINTS = "What is served", "Which points"
 DTYPES = tuple(name for name in FORMATS if name != "fp32")
@@ -110,7 +110,7 @@ class ServeOptions(HardwareOptions, CompileOptions, PictureOptions):
     )
     compile: int | None = compile_option("How many of the best points to compile (default: 0, or 1 with --compiler)")
 
-    def frontiers(self) -> list[Frontier]:
+    def frontiers(self) -> list[ServingFrontier]:
         """Returns a frontier by the formulas for each combination of the values in the lists."""
         model, prices = model_of(self.model), self._prices()
         return [point._frontier(model, prices[self.lists["cluster"].index(point.cluster)]) for point in self.points()]
@@ -124,7 +124,7 @@ class ServeOptions(HardwareOptions, CompileOptions, PictureOptions):
             )
         return prices * (clusters // len(prices))
 
-    def _frontier(self, model: Model, price: float | None) -> Frontier:
+    def _frontier(self, model: Model, price: float | None) -> ServingFrontier:
         cluster, layouts = self.hardware(), tuple(map(parse_settings, self.layout))
         pinned_gpus = self.gpus or self.fixed_gpus() or max(map(written_gpus, layouts), default=None)
         margin = self.memory_margin if "memory_margin" in self.given or self.ideal else DEFAULT_HEADROOM
@@ -169,7 +169,7 @@ class ServeOptions(HardwareOptions, CompileOptions, PictureOptions):
         )
         return tuple((name, text) for name, text in options.items() if name not in unused)
 
-    def confirmed(self, frontier: Frontier) -> Frontier:
+    def confirmed(self, frontier: ServingFrontier) -> ServingFrontier:
         """Returns the frontier with as many of its points compiled as were asked for."""
         points = int("compiler" in self.given) if self.compile is None else self.compile
         cluster = frontier.deployment.platform.cluster

@@ -16,7 +16,7 @@ from meshlens.roofline.units import Amount
 from meshlens.roofline.workload.job import MAX_BATCH
 from meshlens.roofline.workload.layout import MAX_GPUS, Layout
 
-from .result import Constraint, Frontier, ServingReport, reports_at
+from .result import Constraint, ServingFrontier, ServingReport, reports_at
 
 # Sequences in a microbatch: 1, 2, 3, 4, 6, 8, 12 and so on.
 LADDER = np.unique([2**power * third // 2 for power in range(MAX_BATCH.bit_length()) for third in (2, 3)])
@@ -30,7 +30,7 @@ MARGIN = 0.995  # of a limit, when compiled steps have passed it
 Compile = Callable[[list[Pass]], Mapping[Pass, Ledger | str]]  # to each pass's ledger, or why there is none
 
 
-def find_frontier(deployment: Deployment, speeds: Sequence[float] = SPEEDS) -> Frontier:
+def find_frontier(deployment: Deployment, speeds: Sequence[float] = SPEEDS) -> ServingFrontier:
     """Returns the best ways to serve a deployment, by the formulas.
 
     Args:
@@ -63,7 +63,7 @@ def _cost(report: ServingReport) -> float:
     return report.gpu_hours_per_million_tokens
 
 
-def _at_one_batch(deployment: Deployment, grid: Layout) -> Frontier:
+def _at_one_batch(deployment: Deployment, grid: Layout) -> ServingFrontier:
     """The best of each group of layouts. Those that were named are all listed, and of the others those that serve."""
     rows = np.size(grid.dp)
     every = reports_at(deployment, deployment.state(grid, deployment.batch), range(rows))
@@ -75,7 +75,7 @@ def _at_one_batch(deployment: Deployment, grid: Layout) -> Frontier:
     reports = [tied[0], *(report for report in (reports if deployment.layouts else serving) if report is not tied[0])]
     conflict = any(report.fits and set(tied[0].missed_limits) - set(report.missed_limits) for report in every)
     curve = sorted((report for report in reports if report.fits), key=attrgetter("tpot_s"))
-    return Frontier(
+    return ServingFrontier(
         deployment=deployment,
         reports=reports,
         tied=tied,
@@ -177,13 +177,13 @@ class _Points:
         return self.reports(kept)
 
 
-def _over_batches(deployment: Deployment, layouts: Layout, speeds: Sequence[float]) -> Frontier:
+def _over_batches(deployment: Deployment, layouts: Layout, speeds: Sequence[float]) -> ServingFrontier:
     max_tpot_s = deployment.max_tpot_s
     points = _Points(deployment, layouts, deployment.max_ttft_s, [max_tpot_s, *(1 / speed for speed in speeds)])
     searched = len(points.fits)
     if not points.fits.any():
         closest = [points.least(points.column(lambda state: sum(state.memory.values())))]
-        return Frontier(deployment=deployment, reports=closest, tied=closest, curve=[], searched=searched)
+        return ServingFrontier(deployment=deployment, reports=closest, tied=closest, curve=[], searched=searched)
     at_speed = {speed: points.recommended(fast)[0] for speed in speeds if (fast := points.meets(1 / speed)).any()}
     if not points.meets(max_tpot_s).any():
         max_ttft_s, max_tpot_s = _nearest_limits(points)
@@ -201,7 +201,7 @@ def _over_batches(deployment: Deployment, layouts: Layout, speeds: Sequence[floa
     in_time = points.fits if "ttft" in deployment.default_limits else points.meets(math.inf)
     more = points.throughput > points.throughput[usable].max() * WORTH_LISTING
     curve += points.unbeaten(in_time & more & (points.tpot_s > curve[-1].tpot_s))
-    return Frontier(
+    return ServingFrontier(
         deployment=deployment,
         reports=[best, *faster],
         tied=tied,
@@ -252,7 +252,7 @@ def _fitting_gpus(deployment: Deployment) -> int | None:
     return None
 
 
-def confirm(frontier: Frontier, count: int, compile_passes: Compile) -> Frontier:
+def confirm(frontier: ServingFrontier, count: int, compile_passes: Compile) -> ServingFrontier:
     """Returns the frontier with its first `count` reports priced from compiled programs, in the formulas' order.
 
     The formulas choose a batch that just meets the limits. If its compiled steps do not, a smaller one takes its place.
@@ -271,7 +271,7 @@ def confirm(frontier: Frontier, count: int, compile_passes: Compile) -> Frontier
     return _compiled(replace(frontier, reports=reports, tied=smaller.tied, constraint=None), count, compile_passes)
 
 
-def _compiled(frontier: Frontier, count: int, compile_passes: Compile) -> Frontier:
+def _compiled(frontier: ServingFrontier, count: int, compile_passes: Compile) -> ServingFrontier:
     deployment = frontier.deployment
     states = {id(report): deployment.state(report.layout, report.batch) for report in frontier.reports[:count]}
     ledgers = compile_passes(list(dict.fromkeys(step for state in states.values() for step in state.passes)))

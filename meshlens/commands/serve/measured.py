@@ -8,10 +8,10 @@ from statistics import fmean
 from meshlens.render.blocks import (
     GREY,
     Answer,
+    ChartSeries,
     Curves,
     Heading,
     Point,
-    Series,
     Stat,
     Table,
     View,
@@ -360,9 +360,9 @@ def _scatter(validation: ServingValidation) -> Curves:
 
     groups = validation.families | ({"prefills": validation.prefills} if validation.prefills else {})
     times_ms = [seconds / MS for point in validation.points for seconds in point.times_s]
-    equal = Series("", GREY, [Point(end, end) for end in (min(times_ms), max(times_ms))], "dashed")
+    equal = ChartSeries("", GREY, [Point(end, end) for end in (min(times_ms), max(times_ms))], "dashed")
     series = [
-        Series(name, color, list(map(dot, points)), marker=marker)
+        ChartSeries(name, color, list(map(dot, points)), marker=marker)
         for (name, points), (color, marker) in zip(groups.items(), styles(), strict=False)
     ]
     return Curves(

@@ -157,7 +157,7 @@ def reports_at(deployment: Deployment, state: Shared, places: Iterable[int] = (0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Frontier:
+class ServingFrontier:
     """The answer for one deployment.
 
     Attributes:
@@ -214,7 +214,7 @@ class Serving(Result):
         other_pools: For a single one, the best point had the pools been arranged the other way.
     """
 
-    frontiers: list[Frontier]
+    frontiers: list[ServingFrontier]
     other_pools: ServingReport | None = None
 
     @property

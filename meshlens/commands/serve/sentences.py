@@ -12,7 +12,7 @@ from meshlens.roofline.serving.steady import Deployment
 from meshlens.roofline.units import show_bytes, show_seconds
 from meshlens.roofline.workload.formats import FORMATS
 
-from .result import Frontier, Serving, ServingReport
+from .result import Serving, ServingFrontier, ServingReport
 
 BOUNDS = {
     "weights": "weights",
@@ -107,10 +107,10 @@ def comparison(serving: Serving) -> list[str]:
     """Returns the verdict on several frontiers, and then how each of the others stands beside the best."""
     first, *others = serving.frontiers
 
-    def named(frontier: Frontier, text: str) -> str:
+    def named(frontier: ServingFrontier, text: str) -> str:
         return f"{deployment_name(frontier.deployment, serving)}: {text}"
 
-    def unable(frontier: Frontier) -> str:
+    def unable(frontier: ServingFrontier) -> str:
         return " ".join(_does_not_fit(frontier)) if frontier.status == "does_not_fit" else _verdict(frontier)
 
     if first.status != "ok":
@@ -121,7 +121,7 @@ def comparison(serving: Serving) -> list[str]:
     ]
 
 
-def _beside(other: Frontier, serving: Serving) -> str:
+def _beside(other: ServingFrontier, serving: Serving) -> str:
     """Two recommended points can differ in speed per user, so the ratio is taken where both are held to one speed."""
     first = serving.frontiers[0]
     deployment = first.deployment
@@ -201,7 +201,7 @@ def _limits(deployment: Deployment, only: Sequence[str] = ("tpot", "ttft")) -> s
     return listed(named) if named else ""
 
 
-def _verdict(frontier: Frontier) -> str:
+def _verdict(frontier: ServingFrontier) -> str:
     best, deployment = frontier.best, frontier.deployment
     if not best.meets_limits:
         return _misses_limits(frontier)
@@ -210,7 +210,7 @@ def _verdict(frontier: Frontier) -> str:
     return f"{opening}{point_text(best)} gives {rates}, and {whole(best.tokens_per_s_per_user)} a user."
 
 
-def _misses_limits(frontier: Frontier) -> str:
+def _misses_limits(frontier: ServingFrontier) -> str:
     """Names the limit that the closest point keeps only if a point that broke it could meet the other."""
     best, deployment = frontier.best, frontier.deployment
     missed = best.missed_limits
@@ -223,7 +223,7 @@ def _misses_limits(frontier: Frontier) -> str:
     )
 
 
-def _why(frontier: Frontier) -> Iterator[str]:
+def _why(frontier: ServingFrontier) -> Iterator[str]:
     """States the rule that chose the point: the most throughput, or the simplest of the ties for it."""
     (best, *ties), deployment = frontier.tied, frontier.deployment
     if frontier.status != "ok" or (deployment.batch and len(frontier.reports) == 1):
@@ -251,7 +251,7 @@ def _latency(report: ServingReport) -> str:
     return show_seconds(report.ttft_s + report.tpot_s * report.deployment.service.output_len)
 
 
-def _constraint(frontier: Frontier) -> Iterator[str]:
+def _constraint(frontier: ServingFrontier) -> Iterator[str]:
     if frontier.status != "ok" or not (constraint := frontier.constraint) or frontier.best.source != "formula":
         return
     outcome = (
@@ -261,7 +261,7 @@ def _constraint(frontier: Frontier) -> Iterator[str]:
     yield f"{larger} would {outcome}."
 
 
-def _other_speeds(frontier: Frontier) -> Iterator[str]:
+def _other_speeds(frontier: ServingFrontier) -> Iterator[str]:
     """Names the two ends of the frontier, and the options that lead there."""
     deployment = frontier.deployment
     if deployment.batch:
@@ -346,7 +346,7 @@ def _other_pools(best: ServingReport, other: ServingReport) -> str:
     )
 
 
-def _does_not_fit(frontier: Frontier) -> Iterator[str]:
+def _does_not_fit(frontier: ServingFrontier) -> Iterator[str]:
     best, deployment = frontier.best, frontier.deployment
     if best.batch <= best.max_batch:
         pool = layout_text(deployment.pool.layout, deployment.service.model)

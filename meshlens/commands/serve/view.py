@@ -14,13 +14,13 @@ from meshlens.render.blocks import (
     Block,
     Cell,
     Chart,
+    ChartSeries,
     Column,
     Curves,
     Detail,
     Fill,
     Heading,
     Point,
-    Series,
     Stat,
     Table,
     Text,
@@ -41,7 +41,7 @@ from meshlens.roofline.units import GB, show_bytes, show_seconds
 from meshlens.roofline.workload.layout import Layout
 
 from . import sentences
-from .result import Frontier, Serving, ServingReport
+from .result import Serving, ServingFrontier, ServingReport
 from .sentences import BOUNDS, chips_text, deployment_name, dollars, layout_of, notes, point_text
 
 ROWS_SHOWN, PAST_LIMITS_SHOWN, SPEEDS_SHOWN = 11, 3, 6  # in running text
@@ -57,7 +57,7 @@ ON_CURVE = ("batch", "ttft_s", "tpot_s", "tokens_per_s_per_gpu", "bound", "meets
 class _Listed(NamedTuple):
     """One row of the table of points."""
 
-    frontier: Frontier
+    frontier: ServingFrontier
     report: ServingReport
     verdict: str
 
@@ -91,7 +91,7 @@ def _answer(serving: Serving) -> list[str]:
     return sentences.comparison(serving) if len(serving.frontiers) > 1 else sentences.answer(serving)
 
 
-def _listed(frontier: Frontier) -> list[_Listed]:
+def _listed(frontier: ServingFrontier) -> list[_Listed]:
     """The recommended point, its ties, the faster points and those past the limits. Each is listed once."""
     best, ok = frontier.best, frontier.status == "ok"
     rows = [_Listed(frontier, best, "recommended" if ok else "closest")]
@@ -104,7 +104,7 @@ def _listed(frontier: Frontier) -> list[_Listed]:
     return rows
 
 
-def _sample(frontier: Frontier) -> list[_Listed]:
+def _sample(frontier: ServingFrontier) -> list[_Listed]:
     """The recommended point, its first ties, a spread of the others, and all that were compiled."""
     best, *others = _listed(frontier)
     ties, faster, slow = ([row for row in others if row.verdict == verdict] for verdict in ("tie", "", "too slow"))
@@ -233,9 +233,9 @@ def _frontier_chart(serving: Serving, listed: Sequence[_Listed]) -> Curves:
         ((at, row) for at, row in enumerate(listed) if row.report.fits), key=lambda item: item[1].report.tpot_s
     )
 
-    def line(frontier: Frontier, color: str) -> Series:
+    def line(frontier: ServingFrontier, color: str) -> ChartSeries:
         curve = [Point(report.tokens_per_s_per_user, report.tokens_per_s_per_gpu) for report in frontier.curve]
-        return Series("", color, curve, "solid")
+        return ChartSeries("", color, curve, "solid")
 
     series = []
     if len(serving.frontiers) > 1:
@@ -243,13 +243,13 @@ def _frontier_chart(serving: Serving, listed: Sequence[_Listed]) -> Curves:
             own = [_point(row, at) for at, row in rows if row.frontier is frontier]
             series += [
                 line(frontier, color),
-                Series(deployment_name(frontier.deployment, serving), color, own, None, marker),
+                ChartSeries(deployment_name(frontier.deployment, serving), color, own, None, marker),
             ]
     else:
         series.append(line(serving.frontiers[0], GREY))
         for (bound, name), (_, marker) in zip(BOUNDS.items(), styles(), strict=False):
             if bounded := [_point(row, at) for at, row in rows if row.report.bound == bound]:
-                series.append(Series(name, COLORS[bound], bounded, marker=marker))
+                series.append(ChartSeries(name, COLORS[bound], bounded, marker=marker))
     chip = _chip(serving)
     return Curves(
         title=f"Speed per user against throughput per {chip}",
@@ -400,7 +400,7 @@ def _counts(ledger: Ledger) -> Json:
     }
 
 
-def _frontier(frontier: Frontier) -> Json:
+def _frontier(frontier: ServingFrontier) -> Json:
     return {
         **_setting(frontier.best),
         "status": frontier.status,

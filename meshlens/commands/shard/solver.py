@@ -20,7 +20,7 @@ from meshlens.sharding.search.classes import Classes
 from meshlens.sharding.search.constraints import CONFLICTS, NONE, OPERANDS, PRODUCTS, Writer
 from meshlens.sharding.search.estimate import Estimator
 from meshlens.sharding.search.graph import Graph, Sharding
-from meshlens.sharding.search.search import Plan, Search
+from meshlens.sharding.search.search import ShardingPlan, ShardingSearch
 from meshlens.sharding.search.traffic import Traffic
 
 from .result import Attempt
@@ -39,7 +39,7 @@ AS_WRITTEN = "as written"
 class Trial:
     """A plan, written out with some constraints, and what the compiler made of it."""
 
-    plan: Plan
+    plan: ShardingPlan
     sharding: Sharding
     program: Program
     report: Report
@@ -60,7 +60,7 @@ class Solver:
     def __init__(self, graph: Graph, lower: Callable[[Sharding], Program], pricer: Pricer) -> None:
         self._lower, self._pricer, self._cuda = lower, pricer, pricer.prepare()
         self._traffic = Traffic(Classes(graph))
-        self._search = Search(Estimator(self._traffic, pricer.target))
+        self._search = ShardingSearch(Estimator(self._traffic, pricer.target))
         # The most that the estimate may show for a plan that fits. Each round corrects it.
         self._capacity_bytes = pricer.target.report(Ledger(source="host", mesh={}), findings=False).capacity_bytes
         self._tried: list[Sharding] = []
@@ -124,7 +124,7 @@ class Solver:
             self._correct_capacity(trials)
         return _ranked(trials)
 
-    def _promising(self, plans: Sequence[Plan], trials: Sequence[Trial]) -> Iterator[tuple[Plan, int]]:
+    def _promising(self, plans: Sequence[ShardingPlan], trials: Sequence[Trial]) -> Iterator[tuple[ShardingPlan, int]]:
         """Yields the plans that may beat the trials, likeliest first, each with the level of constraints to try.
 
         A plan is expected to take its estimate times the ratio that the best trial of its style had. A style that
@@ -160,7 +160,7 @@ class Solver:
         if max(trial.plan.memory_bytes for trial in trials) > 0.5 * min(capacity_bytes, self._capacity_bytes):
             self._capacity_bytes = capacity_bytes
 
-    def _compiled(self, wanted: Iterable[tuple[Plan, int]], mesh: Mapping[str, int] | None) -> list[Trial]:
+    def _compiled(self, wanted: Iterable[tuple[ShardingPlan, int]], mesh: Mapping[str, int] | None) -> list[Trial]:
         """Writes plans out with their levels of detail until it has a round of new shardings, and compiles those."""
         chosen = []
         for plan, detail in wanted:

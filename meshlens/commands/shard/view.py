@@ -33,7 +33,7 @@ _LAYER = re.compile(r"(?<![A-Za-z\d])\d+")  # as in layers[3] and Block_3
 _KEY = re.compile(r"\[[^\]]*\]|\.?[^.\[]+")
 
 
-class Argument(NamedTuple):
+class ShardedArgument(NamedTuple):
     """One line of the arguments' table."""
 
     path: str
@@ -189,15 +189,17 @@ def _short(where: str) -> str:
     return where.removeprefix(os.getcwd() + os.sep)
 
 
-def _arguments(found: FoundSharding, sharding: Sharding) -> list[Argument]:
+def _arguments(found: FoundSharding, sharding: Sharding) -> list[ShardedArgument]:
     pairs = zip(found.graph.inputs, sharding.inputs, strict=True)
-    return [Argument(argument.path, found.graph.tensors[argument.tensor].shape, spec) for argument, spec in pairs]
+    return [
+        ShardedArgument(argument.path, found.graph.tensors[argument.tensor].shape, spec) for argument, spec in pairs
+    ]
 
 
-def _folded(arguments: Sequence[Argument]) -> list[Argument]:
+def _folded(arguments: Sequence[ShardedArgument]) -> list[ShardedArgument]:
     """Writes `*` for a number in a path where all the arrays of one shape are split alike, as a model's layers are."""
     for position in range(max((len(_LAYER.findall(argument.path)) for argument in arguments), default=0))[::-1]:
-        groups: dict[tuple[str, tuple[int, ...]], list[Argument]] = defaultdict(list)
+        groups: dict[tuple[str, tuple[int, ...]], list[ShardedArgument]] = defaultdict(list)
         for argument in arguments:
             path = argument.path
             for number in list(_LAYER.finditer(path))[position : position + 1]:
@@ -210,14 +212,14 @@ def _folded(arguments: Sequence[Argument]) -> list[Argument]:
     return list(arguments)
 
 
-def _without_followers(arguments: list[Argument]) -> tuple[list[Argument], list[tuple[str, str]]]:
+def _without_followers(arguments: list[ShardedArgument]) -> tuple[list[ShardedArgument], list[tuple[str, str]]]:
     """Leaves out each large tree that repeats an earlier one, as optimizer state does, and returns those pairs too."""
-    trees: dict[str, list[Argument]] = defaultdict(list)
+    trees: dict[str, list[ShardedArgument]] = defaultdict(list)
     for argument in arguments:
         keys = _KEY.findall(argument.path)
         for depth in range(1, len(keys)):
             trees["".join(keys[:depth])].append(argument._replace(path="".join(keys[depth:])))
-    leaders: dict[frozenset[Argument], str] = {}
+    leaders: dict[frozenset[ShardedArgument], str] = {}
     followers, left_out = [], set[str]()
     for root, leaves in trees.items():
         if len(leaves) >= max(2, len(arguments) / 8) and root + leaves[0].path not in left_out:

@@ -16,10 +16,10 @@ from meshlens.render.blocks import (
     VERMILION,
     Bars,
     Chart,
+    ChartSeries,
     Curves,
     Fill,
     Point,
-    Series,
     Tile,
     Tiles,
     linear_axis,
@@ -177,8 +177,8 @@ def frontier_chart(frontier: Sequence[Candidate], capacity_bytes: float) -> Curv
         x=log_axis("memory (GB)", [point.x for point in points + capacity], 1.15),
         y=y,
         series=[
-            Series("layouts", BLUE, points, "solid", "circle"),
-            Series("usable capacity", INK, capacity, "dashed"),
+            ChartSeries("layouts", BLUE, points, "solid", "circle"),
+            ChartSeries("usable capacity", INK, capacity, "dashed"),
         ],
         wide=True,
     )
@@ -233,7 +233,9 @@ def _curves(title: str, label: str, value: Callable[[Report], float], solved: li
         return Point(point.place[keys[0]], value(report), tip, hollow=not report.fits, layout=at)
 
     lines = zip(_lines(solved, keys).items(), styles(), strict=False)
-    series = [Series(name, color, list(map(dot, line)), "solid", marker) for (name, line), (color, marker) in lines]
+    series = [
+        ChartSeries(name, color, list(map(dot, line)), "solid", marker) for (name, line), (color, marker) in lines
+    ]
     sizes = sorted({point.place[keys[0]] for point in solved})
     values = [point.y for line in series for point in line.points]
     return Curves(

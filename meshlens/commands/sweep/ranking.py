@@ -11,7 +11,7 @@ from meshlens.candidates import Candidate, Problem
 from meshlens.roofline.pricing.confidence import tight_bytes
 from meshlens.roofline.report import Report
 from meshlens.roofline.result import Result
-from meshlens.roofline.search.exact import Found
+from meshlens.roofline.search.exact import Search
 from meshlens.roofline.search.fewest import fewest_gpus
 from meshlens.roofline.search.recommendation import (
     complexity,
@@ -58,7 +58,7 @@ class Sweep(Result):
     space: Space
     exhaustive: bool = True  # every search is exact
     user_layouts: bool = False  # the rows are the user's own layouts
-    found: Found | None = None  # the search, which answers further questions
+    found: Search | None = None  # the search, which answers further questions
     ranked: int | None = None  # how many of the best meshes are among the rows, if not all
     top: int | None = None  # how many rows the user wants listed
     has_charts: bool = False  # a page or a plot was asked for

@@ -17,7 +17,7 @@ from meshlens.roofline.ledger import Collective, Groups
 from meshlens.roofline.pricing.communication import Network
 from meshlens.roofline.report import Report
 from meshlens.roofline.search.branches import has_layouts
-from meshlens.roofline.search.exact import Found, search_on
+from meshlens.roofline.search.exact import Search, search_on
 from meshlens.roofline.search.grids import place_among
 from meshlens.roofline.search.reports import formula_reports
 from meshlens.roofline.search.scores import Choice
@@ -160,7 +160,7 @@ def held_back(point: Candidate) -> str | None:
     return "bubble" if report.time_s["bubble"] > report.time_s["compute"] else None
 
 
-def curves(found: Found, recommended: Candidate, candidate: Callable[[Choice], Candidate]) -> list[Curve]:
+def curves(found: Search, recommended: Candidate, candidate: Callable[[Choice], Candidate]) -> list[Curve]:
     """Returns a curve for each axis that can take several sizes. Each passes through the recommended layout."""
     best = recommended.layout
     keys = {axis: partial(_size_on_curve, axis, best) for axis in GROWN}

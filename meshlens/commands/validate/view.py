@@ -14,6 +14,7 @@ from meshlens.render.blocks import (
     Block,
     Cell,
     Chart,
+    ChartSeries,
     Column,
     Curves,
     Fill,
@@ -21,7 +22,6 @@ from meshlens.render.blocks import (
     Notes,
     Number,
     Point,
-    Series,
     Stat,
     Table,
     View,
@@ -144,9 +144,9 @@ def _errors(title: str, runs: Sequence[Prediction], measured: str, predicted: st
         return [Point(x.low, error), Point(x.high, error)]
 
     series = [
-        Series("", INK, level(0), "solid"),
-        Series(f"±{BAND_PERCENT}%", SLATE, level(BAND_PERCENT), "dashed"),
-        Series("", SLATE, level(-BAND_PERCENT), "dashed"),
+        ChartSeries("", INK, level(0), "solid"),
+        ChartSeries(f"±{BAND_PERCENT}%", SLATE, level(BAND_PERCENT), "dashed"),
+        ChartSeries("", SLATE, level(-BAND_PERCENT), "dashed"),
     ]
     styled = zip(stacks.items(), styles(), strict=False)
     return Curves(
@@ -155,7 +155,7 @@ def _errors(title: str, runs: Sequence[Prediction], measured: str, predicted: st
         x=x,
         y=Axis("error (%)", -min(reach, 100), reach),
         series=series
-        + [Series(name, color, points, marker=marker) for (name, points), (color, marker) in styled if points],
+        + [ChartSeries(name, color, points, marker=marker) for (name, points), (color, marker) in styled if points],
     )
 
 

@@ -53,7 +53,7 @@ def spread_windows(layers: int, window_layers: int) -> tuple[str, ...]:
     return tuple("full" if (number + 1) * full % layers < full else "window" for number in range(layers))
 
 
-class Run(NamedTuple):
+class LayerRun(NamedTuple):
     """Layers that follow each other and have weights of the same shapes, so that one loop can run them."""
 
     mixer: Mixer
@@ -65,8 +65,8 @@ class Run(NamedTuple):
 class Order(NamedTuple):
     """A model's layers as some leading runs, and then a period of runs that repeats."""
 
-    leading: tuple[Run, ...]
-    period: tuple[Run, ...]
+    leading: tuple[LayerRun, ...]
+    period: tuple[LayerRun, ...]
     periods: int
 
     @property
@@ -102,10 +102,10 @@ def _repeats_from(shapes: list[int], size: int) -> int:
     return start
 
 
-def _runs(kinds: Sequence[LayerKind], start: int, stop: int) -> tuple[Run, ...]:
+def _runs(kinds: Sequence[LayerKind], start: int, stop: int) -> tuple[LayerRun, ...]:
     runs = []
     for (mixer, mlp), alike in itertools.groupby(kinds[start:stop], lambda kind: (kind.mixer, kind.mlp)):
-        runs.append(Run(mixer, mlp, len(list(alike)), start))
+        runs.append(LayerRun(mixer, mlp, len(list(alike)), start))
         start += runs[-1].layers
     return tuple(runs)
 

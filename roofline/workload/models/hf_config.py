@@ -18,7 +18,7 @@ _SHAPE_KEYS = (
 )
 
 
-class Config:
+class HfConfig:
     """A config over its family's unstated defaults. Each value's type is checked as it is read."""
 
     def __init__(self, values: dict[str, Any], source: str) -> None:
@@ -114,7 +114,7 @@ _ATTENTION_TYPES = {
 }
 
 
-def decoder(config: Config) -> Keywords:
+def decoder(config: HfConfig) -> Keywords:
     """Returns the widths that every family has."""
     heads = config.count("num_attention_heads")
     return {
@@ -129,18 +129,18 @@ def decoder(config: Config) -> Keywords:
     }
 
 
-def biases(config: Config, unstated: bool = False) -> Keywords:
+def biases(config: HfConfig, unstated: bool = False) -> Keywords:
     """Returns whether attention's projections have biases."""
     return dict.fromkeys(("qkv_bias", "out_bias"), config.switch("attention_bias", unstated))
 
 
-def attention_kinds(config: Config, unstated: list[str], *allowed: str) -> list[str]:
+def attention_kinds(config: HfConfig, unstated: list[str], *allowed: str) -> list[str]:
     """Returns each layer's kind of attention, which is `full` or one of `allowed`."""
     meanings = {name: kind for name, kind in _ATTENTION_TYPES.items() if kind in ("full", *allowed)}
     return config.by_layer("layer_types", meanings) or unstated
 
 
-def windows(config: Config, unstated: list[str]) -> Keywords:
+def windows(config: HfConfig, unstated: list[str]) -> Keywords:
     """Returns the sliding window and the layers that use it."""
     kinds, window = attention_kinds(config, unstated, "window"), config.count("sliding_window", 0)
     if not window or "window" not in kinds:
@@ -150,7 +150,7 @@ def windows(config: Config, unstated: list[str]) -> Keywords:
     return {"window": window, "attention_pattern": write_pattern(kinds)}
 
 
-def full_layer_heads(config: Config, kinds: list[str]) -> Keywords:
+def full_layer_heads(config: HfConfig, kinds: list[str]) -> Keywords:
     """Returns the heads of Gemma 4's full layers, which newer releases of transformers save layer by layer."""
     shares = config.switch("attention_k_eq_v")
     heads = {"head_dim": config.count("global_head_dim", 512)}
@@ -162,12 +162,12 @@ def full_layer_heads(config: Config, kinds: list[str]) -> Keywords:
         alike = {str(number).lstrip("0"): heads for number, kind in enumerate(kinds) if kind == "full" and heads}
         if by_layer != alike or not isinstance(heads, dict) or set(heads) - {"head_dim", "num_key_value_heads"}:
             raise config.refusal("a 'per_layer_config' that changes more than the full layers' heads")
-    full = Config(heads, config.source)
+    full = HfConfig(heads, config.source)
     widths = {"full_head_dim": full.count("head_dim", 0), "full_kv_heads": full.count("num_key_value_heads", 0)}
     return widths | {"full_keys_as_values": shares}
 
 
-def linear_attention(config: Config) -> Keywords:
+def linear_attention(config: HfConfig) -> Keywords:
     """Returns the dimensions of gated linear attention, and the layers that use it."""
     unstated = config.every(config.count("full_attention_interval", 4), "full", "linear")
     return {
@@ -180,7 +180,7 @@ def linear_attention(config: Config) -> Keywords:
     }
 
 
-def latent_attention(config: Config) -> Keywords:
+def latent_attention(config: HfConfig) -> Keywords:
     """Returns the dimensions of latent attention."""
     config.defaults(q_lora_rank=1536)
     head_dim, nope_dim = config.count("v_head_dim", 128), config.count("qk_nope_head_dim", 128)
@@ -194,7 +194,7 @@ def latent_attention(config: Config) -> Keywords:
     }
 
 
-def sparse_attention(config: Config) -> Keywords:
+def sparse_attention(config: HfConfig) -> Keywords:
     """Returns the dimensions of the indexer. Layers that borrow another's choice of keys are refused."""
     config.by_layer("indexer_types", {"full": "full"})
     config.expect("index_topk_freq", 1)
@@ -207,7 +207,7 @@ def sparse_attention(config: Config) -> Keywords:
     }
 
 
-def routed(config: Config, experts: str, width: str, top_k: str = "num_experts_per_tok") -> Keywords:
+def routed(config: HfConfig, experts: str, width: str, top_k: str = "num_experts_per_tok") -> Keywords:
     """Returns the dimensions of the routed experts, given the family's keys for them."""
     # Releases of transformers save the number of experts under any of these names.
     names = (experts, "num_local_experts", "num_experts")
@@ -225,7 +225,7 @@ def mlp_kinds(kinds: list[str]) -> Keywords:
     return {"mlp_pattern": write_pattern(kinds)} if "experts" in kinds[:dense] else {"dense_layers": dense}
 
 
-def deepseek_mixture(config: Config) -> Keywords:
+def deepseek_mixture(config: HfConfig) -> Keywords:
     """Returns a mixture with shared experts and leading dense layers, as DeepSeek states it."""
     first, every = config.count("first_k_dense_replace", 0), max(config.count("moe_layer_freq", 1), 1)
     unstated = ["dense" if number < first or number % every else "experts" for number in range(config.layers)]
@@ -234,7 +234,7 @@ def deepseek_mixture(config: Config) -> Keywords:
     return routed(config, "n_routed_experts", "moe_intermediate_size") | shared | mlp_kinds(kinds)
 
 
-def qwen_mixture(config: Config) -> Keywords:
+def qwen_mixture(config: HfConfig) -> Keywords:
     """Returns a mixture that may skip layers, as Qwen states it."""
     kinds = config.every(config.count("decoder_sparse_step", 1), "experts", "dense")
     kept_dense = config.items("mlp_only_layers")
@@ -242,7 +242,7 @@ def qwen_mixture(config: Config) -> Keywords:
     return routed(config, "num_experts", "moe_intermediate_size") | mlp_kinds(kinds)
 
 
-def gated_shared_expert(config: Config, unstated_width: int) -> Keywords:
+def gated_shared_expert(config: HfConfig, unstated_width: int) -> Keywords:
     """Returns Qwen's shared expert, which has a width and a gate of its own."""
     width = config.count("shared_expert_intermediate_size", unstated_width)
     return {"shared_experts": min(width, 1), "d_ff_shared": width, "shared_gate": True}

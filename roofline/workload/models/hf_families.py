@@ -7,7 +7,7 @@ from typing import Any
 from ...errors import InputError
 from .dimensions import write_pattern
 from .hf_config import (
-    Config,
+    HfConfig,
     Keywords,
     attention_kinds,
     biases,
@@ -29,7 +29,7 @@ from .hf_config import (
 # A default is that of the family's config class in transformers. It is given only where real files leave the key out.
 
 
-Reader = Callable[[Config], Keywords]
+Reader = Callable[[HfConfig], Keywords]
 FAMILIES: dict[str, Reader] = {}
 
 
@@ -44,13 +44,13 @@ def family(*model_types: str) -> Callable[[Reader], Reader]:
 
 
 @family("llama", "granite")
-def _llama(config: Config) -> Keywords:
+def _llama(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=32000)
     return decoder(config) | biases(config) | {"mlp_bias": config.switch("mlp_bias")}
 
 
 @family("llama4", "llama4_text")
-def _llama4(config: Config) -> Keywords:
+def _llama4(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=202048, num_key_value_heads=8, head_dim=128, attention_chunk_size=8192)
     config.defaults(num_local_experts=16, num_experts_per_tok=1)
     config.skip("use_qk_norm")  # a norm with no parameters
@@ -70,7 +70,7 @@ def _llama4(config: Config) -> Keywords:
 
 
 @family("smollm3")
-def _smollm3(config: Config) -> Keywords:
+def _smollm3(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=128256, num_key_value_heads=4, tie_word_embeddings=True)
     kinds = config.by_layer("no_rope_layers", {1: "full", 0: "window"})
     kinds = kinds or config.every(config.count("no_rope_layer_interval", 4), "window", "full")
@@ -78,38 +78,38 @@ def _smollm3(config: Config) -> Keywords:
 
 
 @family("mistral", "ministral")
-def _mistral(config: Config) -> Keywords:
+def _mistral(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=32000, num_key_value_heads=8, sliding_window=4096)
     return decoder(config) | windows(config, ["window"] * config.layers)
 
 
 @family("mixtral")
-def _mixtral(config: Config) -> Keywords:
+def _mixtral(config: HfConfig) -> Keywords:
     config.defaults(sliding_window=None, num_local_experts=8, num_experts_per_tok=2)
     return _mistral(config) | routed(config, "num_local_experts", "intermediate_size") | {"d_ff": 0}
 
 
 @family("ministral3")
-def _ministral3(config: Config) -> Keywords:
+def _ministral3(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=131072, head_dim=128, sliding_window=None)
     return _mistral(config)
 
 
 @family("mistral4")
-def _mistral4(config: Config) -> Keywords:
+def _mistral4(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=131072, q_lora_rank=1024, kv_lora_rank=256, qk_nope_head_dim=64)
     config.defaults(first_k_dense_replace=0, num_experts_per_tok=4)
     return _deepseek_v3(config)
 
 
 @family("granitemoe")
-def _granite_moe(config: Config) -> Keywords:
+def _granite_moe(config: HfConfig) -> Keywords:
     config.defaults(num_local_experts=8, num_experts_per_tok=2)
     return _llama(config) | routed(config, "num_local_experts", "intermediate_size") | {"d_ff": 0}
 
 
 @family("hy_v3")
-def _hy_v3(config: Config) -> Keywords:
+def _hy_v3(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=120832, num_key_value_heads=8, head_dim=128, num_experts_per_tok=8)
     unstated = ["dense", *["experts"] * (config.layers - 1)]
     kinds = config.by_layer("mlp_layer_types", {"dense": "dense", "sparse": "experts"}) or unstated
@@ -119,7 +119,7 @@ def _hy_v3(config: Config) -> Keywords:
 
 
 @family("qwen2")
-def _qwen2(config: Config) -> Keywords:
+def _qwen2(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=151936, num_key_value_heads=32, sliding_window=4096)
     first = config.count("max_window_layers", 28)
     kinds = ["full" if number < first else "window" for number in range(config.layers)]
@@ -129,14 +129,14 @@ def _qwen2(config: Config) -> Keywords:
 
 
 @family("qwen2_moe")
-def _qwen2_moe(config: Config) -> Keywords:
+def _qwen2_moe(config: HfConfig) -> Keywords:
     config.defaults(num_key_value_heads=16, intermediate_size=5632, num_experts_per_tok=4)
     config.expect("use_sliding_window", False)
     return _qwen2(config) | qwen_mixture(config) | gated_shared_expert(config, 5632)
 
 
 @family("qwen3", "qwen3_vl", "qwen3_vl_text")
-def _qwen3(config: Config) -> Keywords:
+def _qwen3(config: HfConfig) -> Keywords:
     config.defaults(head_dim=128)
     config.expect("qkv_bias", False)
     config.expect("use_qk_norm", True)
@@ -144,13 +144,13 @@ def _qwen3(config: Config) -> Keywords:
 
 
 @family("qwen3_moe", "qwen3_vl_moe", "qwen3_vl_moe_text")
-def _qwen3_moe(config: Config) -> Keywords:
+def _qwen3_moe(config: HfConfig) -> Keywords:
     config.defaults(head_dim=None, num_key_value_heads=4, intermediate_size=6144, num_experts_per_tok=8)
     return _qwen3(config) | qwen_mixture(config)
 
 
 @family("qwen3_5", "qwen3_5_text")
-def _qwen3_5(config: Config) -> Keywords:
+def _qwen3_5(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=248320, head_dim=256, num_key_value_heads=4)
     gated = {"qk_norm": "head", "attention_gate": config.switch("attn_output_gate", True)}
     config.expect("use_sliding_window", False)
@@ -158,7 +158,7 @@ def _qwen3_5(config: Config) -> Keywords:
 
 
 @family("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next")
-def _qwen3_5_moe(config: Config) -> Keywords:
+def _qwen3_5_moe(config: HfConfig) -> Keywords:
     if config.values["model_type"] == "qwen3_next":
         config.defaults(vocab_size=151936, num_experts_per_tok=10)
     config.defaults(num_key_value_heads=2, intermediate_size=5632, num_experts_per_tok=8)
@@ -166,24 +166,24 @@ def _qwen3_5_moe(config: Config) -> Keywords:
 
 
 @family("deepseek_v2")
-def _deepseek_v2(config: Config) -> Keywords:
+def _deepseek_v2(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=102400, n_shared_experts=2)
     return decoder(config) | biases(config) | deepseek_mixture(config) | latent_attention(config)
 
 
 @family("deepseek_v3", "kimi_k2")
-def _deepseek_v3(config: Config) -> Keywords:
+def _deepseek_v3(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=129280, n_shared_experts=1, first_k_dense_replace=3, num_experts_per_tok=8)
     return _deepseek_v2(config)
 
 
 @family("deepseek_v32")
-def _deepseek_v32(config: Config) -> Keywords:
+def _deepseek_v32(config: HfConfig) -> Keywords:
     return _deepseek_v3(config) | sparse_attention(config)
 
 
 @family("glm4_moe")
-def _glm4_moe(config: Config) -> Keywords:
+def _glm4_moe(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=151552, num_key_value_heads=8, num_experts_per_tok=8)
     config.defaults(n_shared_experts=1, first_k_dense_replace=1)
     qk_norm = "head" if config.switch("use_qk_norm") else "none"
@@ -192,27 +192,27 @@ def _glm4_moe(config: Config) -> Keywords:
 
 
 @family("glm4_moe_lite")
-def _glm4_moe_lite(config: Config) -> Keywords:
+def _glm4_moe_lite(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=154880, q_lora_rank=768, qk_nope_head_dim=192, v_head_dim=256)
     config.defaults(first_k_dense_replace=1, num_experts_per_tok=4)
     return _deepseek_v3(config)
 
 
 @family("glm_moe_dsa")
-def _glm_moe_dsa(config: Config) -> Keywords:
+def _glm_moe_dsa(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=154880, q_lora_rank=2048, qk_nope_head_dim=192, v_head_dim=256, index_n_heads=32)
     return _deepseek_v32(config)
 
 
 @family("gemma")
-def _gemma(config: Config) -> Keywords:
+def _gemma(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=256000, num_key_value_heads=16, head_dim=256, tie_word_embeddings=True)
     config.expect("use_bidirectional_attention", False)
     return decoder(config) | biases(config)
 
 
 @family("gemma2")
-def _gemma2(config: Config) -> Keywords:
+def _gemma2(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=256000, hidden_size=2304, intermediate_size=9216, num_hidden_layers=26, head_dim=256)
     config.defaults(num_attention_heads=8, num_key_value_heads=4, sliding_window=4096, tie_word_embeddings=True)
     kinds = config.every(config.count("sliding_window_pattern", 2), "full", "window")
@@ -220,14 +220,14 @@ def _gemma2(config: Config) -> Keywords:
 
 
 @family("gemma3", "gemma3_text")
-def _gemma3(config: Config) -> Keywords:
+def _gemma3(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=262208, sliding_window_pattern=6)
     config.expect("use_bidirectional_attention", False, "vision")
     return _gemma2(config) | {"qk_norm": "head"}
 
 
 @family("gemma4", "gemma4_text")
-def _gemma4(config: Config) -> Keywords:
+def _gemma4(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=262144, num_hidden_layers=30, sliding_window=512, hidden_size_per_layer_input=256)
     config.expect("hidden_size_per_layer_input", 0)
     kinds = attention_kinds(config, config.every(6, "full", "window"), "window")
@@ -243,13 +243,13 @@ def _gemma4(config: Config) -> Keywords:
 
 
 @family("gpt_neox")
-def _gpt_neox(config: Config) -> Keywords:
+def _gpt_neox(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=50432)
     return decoder(config) | biases(config, True) | {"gated": False, "mlp_bias": True, "norm": "layer"}
 
 
 @family("gpt2")
-def _gpt2(config: Config) -> Keywords:
+def _gpt2(config: HfConfig) -> Keywords:
     width = config.count("n_embd", 768)
     config.defaults(hidden_size=width, intermediate_size=config.count("n_inner", 4 * width), vocab_size=50257)
     config.defaults(num_hidden_layers=config.count("n_layer", 12), num_attention_heads=config.count("n_head", 12))
@@ -258,7 +258,7 @@ def _gpt2(config: Config) -> Keywords:
 
 
 @family("gpt_oss")
-def _gpt_oss(config: Config) -> Keywords:
+def _gpt_oss(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=201088, head_dim=64, num_key_value_heads=8, sliding_window=128, num_local_experts=128)
     config.defaults(num_experts_per_tok=config.count("experts_per_token", 4))
     experts = routed(config, "num_local_experts", "intermediate_size") | {"d_ff": 0, "mlp_bias": True}
@@ -267,7 +267,7 @@ def _gpt_oss(config: Config) -> Keywords:
 
 
 @family("minimax_m2")
-def _minimax_m2(config: Config) -> Keywords:
+def _minimax_m2(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=200064, head_dim=128, num_local_experts=256, num_experts_per_tok=8)
     config.expect("qk_norm_type", "per_layer")
     config.by_layer("attn_type_list", {1: "full"})
@@ -275,25 +275,25 @@ def _minimax_m2(config: Config) -> Keywords:
 
 
 @family("olmo2")
-def _olmo2(config: Config) -> Keywords:
+def _olmo2(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=50304)
     return decoder(config) | biases(config) | {"qk_norm": "full", "norm_at": "post"}
 
 
 @family("olmo3")
-def _olmo3(config: Config) -> Keywords:
+def _olmo3(config: HfConfig) -> Keywords:
     config.defaults(sliding_window=4096)
     return _olmo2(config) | windows(config, config.every(4, "full", "window"))
 
 
 @family("olmoe")
-def _olmoe(config: Config) -> Keywords:
+def _olmoe(config: HfConfig) -> Keywords:
     config.defaults(num_experts=64, num_experts_per_tok=8)
     return _olmo2(config) | routed(config, "num_experts", "intermediate_size") | {"d_ff": 0, "norm_at": "pre"}
 
 
 @family("phi3")
-def _phi3(config: Config) -> Keywords:
+def _phi3(config: HfConfig) -> Keywords:
     config.defaults(vocab_size=32064)
     return decoder(config) | windows(config, ["window"] * config.layers)
 
@@ -342,7 +342,7 @@ def from_config(values: Any, source: str) -> Keywords:
             "--model=layers=32,d_model=4096,heads=32,d_ff=14336,vocab=128256, and check the parameter count. "
             f"It reads {', '.join(sorted(name for name in FAMILIES if not name.endswith('_text')))}."
         )
-    config = Config(values, source)
+    config = HfConfig(values, source)
     dimensions = FAMILIES[family](config)
     config.check_nothing_is_ignored()
     return dimensions | {"released_dtype": _released_dtype(values.get("quantization_config"))}

@@ -21,7 +21,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
 
 from ..flash import Band, Flash, attend
-from ..library_kernels import Axes, LibraryKernel, Matmul, Result, Signature, opaque_call
+from ..library_kernels import Axes, KernelResult, LibraryKernel, Matmul, Signature, opaque_call
 
 source_info_util.register_exclusion(__file__)
 
@@ -343,8 +343,8 @@ class _Quantize(LibraryKernel):
 
     def signature(self, *operands: Any) -> Signature:
         names = tuple(f"d{index}" for index in range(operands[0].ndim))
-        copies = [Result(names, self.dtype)] * (2 if self.twice else 1)
-        return Signature([names, ("one",)], [*copies, Result(("one",), jnp.float32)])
+        copies = [KernelResult(names, self.dtype)] * (2 if self.twice else 1)
+        return Signature([names, ("one",)], [*copies, KernelResult(("one",), jnp.float32)])
 
     def split(self, given: Sequence[dict[str, Axes]]) -> dict[str, Axes]:
         return given[0]

@@ -16,7 +16,7 @@ from meshlens.roofline.serving.service import Service
 from meshlens.roofline.workload.job import Job
 from meshlens.roofline.workload.layout import Layout
 from meshlens.roofline.workload.models import Model
-from meshlens.roofline.workload.models.dimensions import Run, find_order
+from meshlens.roofline.workload.models.dimensions import LayerRun, find_order
 from meshlens.roofline.workload.models.layers import LayerKind, Mixer, Reach
 
 from ...model import Placement
@@ -146,7 +146,7 @@ class Server:
         """Loops over the layers. Those that share a loop have one stack of weights and one of the cache."""
         order = find_order([LayerKind(home.part, home.kind) for home in self._homes])  # type: ignore[arg-type]
 
-        def through(runs: tuple[Run, ...], offset: Array | int, carry: Any) -> Any:
+        def through(runs: tuple[LayerRun, ...], offset: Array | int, carry: Any) -> Any:
             for run in runs:
                 numbers = offset + run.first + jnp.arange(run.layers)
                 carry, _ = lax.scan(partial(layer, self._homes[run.first]), carry, numbers)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from meshlens.roofline.serving.service import Service
-from meshlens.roofline.workload.formats import FORMATS, Format
+from meshlens.roofline.workload.formats import FORMATS, NumberFormat
 
 from ...model.decoder import Decoder, stacks
 from ...model.parts import Axes
@@ -34,7 +34,7 @@ class Coded(NamedTuple):
     scales: Array | None
 
 
-def encode(rows: Array, stored: Format) -> Coded:
+def encode(rows: Array, stored: NumberFormat) -> Coded:
     """Returns weights [..., row] in a format."""
     dtype = DTYPES[stored.dtype]
     if stored.bits >= 16:
@@ -89,7 +89,7 @@ class Weights:
             }
         )
 
-    def _format(self, axes: Axes) -> Format:
+    def _format(self, axes: Axes) -> NumberFormat:
         if axes.exact and not axes.table:
             return FORMATS[self.service.precision]
         return self.service.weight_format(routed="expert" in axes.dims)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshlens.roofline.errors import InputError
-from meshlens.sharding.hlo import Backend, Declared, KernelCost, dump_target, parse_module, read_module
+from meshlens.sharding.hlo import Backend, Declared, OpCost, dump_target, parse_module, read_module
 from tests.sharding.hlo.programs import ledger_of, module_text
 
 PLACE = 'metadata={op_name="jit(f)/jvp(sampler)/%s" source_file="/home/me/decode.py" source_line=%d}'
@@ -60,7 +60,7 @@ def test_a_part_of_a_name_fits_nothing_and_the_note_offers_what_would():
         ({"k": {"flop": 1}}, None, "flops"),
         ({"k": {"flops": -1}}, None, "zero or more"),
         ({"k": {"flops": float("nan")}}, None, "flops"),
-        ({"k": KernelCost(1, kind="gemm")}, None, "matmul"),
+        ({"k": OpCost(1, kind="gemm")}, None, "matmul"),
         (None, {"loop": 2.5}, "whole number"),
         (None, 256, "decode.py:41=256"),
         (None, "decode.py:41", "decode.py:41=256"),

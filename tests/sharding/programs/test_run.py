@@ -72,6 +72,7 @@ def test_a_script_sees_the_shardings_and_cheap_values_of_a_real_run(capsys):
 
 
 @compiler
+@pytest.mark.slow
 def test_nnx_with_an_evaluation_first_and_an_orbax_save_each_step():
     Path("checkpoints/0").mkdir(parents=True)
     Path("checkpoints/0/weights").write_text("real")
@@ -115,6 +116,7 @@ def test_equinox_is_stopped_without_running_its_finally():
 
 
 @compiler
+@pytest.mark.slow
 def test_pmap_with_linen_on_a_tpu_whose_chips_are_two_devices():
     result = meshlens.run(EXAMPLES / "train_pmap.py", cluster="tpu-v7x", chips=4)
     assert (result.variants[0].programs[0].function, result.report.mesh) == ("train_step", {"batch": 8})
