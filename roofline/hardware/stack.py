@@ -92,8 +92,8 @@ class Stack:
     def moved_to(self, shipped: str) -> "Stack":
         """Returns a stack file's own constants on the facts of another shipped stack."""
         before, after = vars(load_stack(self.shipped)), load_stack(shipped)
-        own = {key: value for key, value in vars(self).items() if value != before.get(key)}
-        return replace(after, **own | {"like": shipped})
+        own: dict[str, Any] = {key: value for key, value in vars(self).items() if value != before.get(key)}
+        return replace(replace(after, **own), like=shipped)
 
     def overlaps_tp(self, attention: str) -> bool:
         """Returns the usual value of `tp_overlap` for a job whose attention is `flash` or `naive`."""

@@ -10,7 +10,6 @@ from .syntax import Shape, integers, parse_attributes
 
 _LIBRARY = re.compile(
     r"[/\\](?:site|dist)-packages[/\\](?!meshlens[/\\]sharding[/\\](?:model|train))|^<frozen|[/\\]jax[/\\]_src[/\\]"
-    r"|[/\\]sharding[/\\]model[/\\]fused\.py"  # our helper for users' models
 )
 _FRAMEWORK = re.compile(r"[/\\](?:jax|jaxlib|flax|optax|chex|equinox|haiku|jaxtyping|transformer_engine)[/\\]")
 _OURS = re.compile(r"[/\\]sharding[/\\](?:compiler|capture)[/\\]")
