@@ -33,13 +33,13 @@ def on(*systems):
 LAUNCH = """
 import json, sys
 from meshlens import InputError
-from meshlens.sharding.capture.process import Launch, Launcher
+from meshlens.sharding.capture.process import Launcher, ProcessSettings
 from meshlens.sharding.capture.records import Machines, Request
 machines = Machines(
     devices=8, devices_per_process=8, devices_per_slice=8, platform="cuda", device_kind="H100", memory_bytes=2**36
 )
 try:
-    with Launcher(Launch(**json.loads(sys.argv[1]))) as launcher:
+    with Launcher(ProcessSettings(**json.loads(sys.argv[1]))) as launcher:
         ending = launcher.capture(Request(script="train.py", args=tuple(sys.argv[2:]), machines=machines)).ending
     print(ending.kind, ending.detail)
 except InputError as error:
