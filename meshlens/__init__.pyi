@@ -120,6 +120,8 @@ def explain(
     compile_timeout: _Number | None = ...,
     scheduler: _Text | None = ...,
     no_cache: bool = ...,
+    verify: bool = ...,
+    python: _Text | None = ...,
     save_hlo: _Text | None = ...,
     xla_cost: bool = ...,
     kernel_cost: _Text | Mapping[str, Any] | Sequence[_Text | Mapping[str, Any]] | None = ...,

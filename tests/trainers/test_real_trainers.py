@@ -178,3 +178,10 @@ def test_verify_finds_the_step_that_the_sweep_promised(trainer_python, job):
     assert row.report.ledger.own_program
     assert row.report.step_time_s == pytest.approx(row.choice.step_time_s, rel=0.15)
     assert row.report.memory_bytes == pytest.approx(row.choice.memory_bytes, rel=0.15)
+
+
+def test_explain_verifies_one_layout(trainer_python):
+    job = {"trainer": "maxtext", "model": "llama3-8b", "layout": "fsdp=8", "batch": 8}
+    verified = meshlens.explain(**job, verify=True, python=str(trainer_python("maxtext"))).report
+    assert verified.ledger.own_program
+    assert verified.step_time_s == pytest.approx(meshlens.explain(**job).report.step_time_s, rel=0.1)

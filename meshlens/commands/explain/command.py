@@ -11,13 +11,14 @@ Examples:
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshlens.candidates import Candidate, compile_candidates
 from meshlens.commands.sweep.ranking import Sweep
+from meshlens.commands.verify import VerifyOptions
 from meshlens.options.call import TraceOptions, command
 from meshlens.options.compiling import COMPILING, DECLARED, CompileOptions, DeclaredOptions, compile_option
 from meshlens.options.declaration import argument, option, output, parse_count_or_all, switch
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from .profile import ProfileExplanation
 
 WHAT = "What to explain"
+_ONE_COMPILE = "0 takes the formulas' counts (default: 1, or 0 for a stack other than jax)"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -48,7 +50,7 @@ class StepOptions(TrainerOptions, CompileOptions):
 
     layout: str | None = None
     gpus: int | None = None
-    compile: int | None = compile_option("0 takes the formulas' counts (default: 1, or 0 for a stack other than jax)")
+    compile: int | None = compile_option(_ONE_COMPILE)
 
     def chosen(self) -> tuple[Candidate, int]:
         """Returns the built-in step, and how many layouts were priced to fill in the settings that were left out."""
@@ -61,10 +63,12 @@ class StepOptions(TrainerOptions, CompileOptions):
             if options.layout
             else Sweep.from_layouts(problem, []).with_baseline()
         )
-        ranked = ranked.compiled(
-            partial(compile_candidates, **options.task_settings()), options.compile_count(problem.stack)
-        )
+        ranked = ranked.compiled(options.confirm, options.compile_count(problem.stack))
         return ranked.rows[0], max(ranked.searched, 1)
+
+    def confirm(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Returns the candidates with the ledgers of their compiled built-in steps."""
+        return compile_candidates(candidates, **self.task_settings())
 
     def profile(self, path: str, **settings: Any) -> "ProfileExplanation":
         """Reads a profile, and prices it on its own chip unless a cluster is named. See `explain_profile`."""
@@ -79,7 +83,7 @@ class StepOptions(TrainerOptions, CompileOptions):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class ExplainOptions(StepOptions, DeclaredOptions, TraceOptions):
+class ExplainOptions(VerifyOptions, StepOptions, DeclaredOptions, TraceOptions):
     """The options of `explain`."""
 
     SECTIONS = (WHAT, TRAINED, RUNS_ON, LAUNCHED, COMPILING, DECLARED)
@@ -95,6 +99,8 @@ class ExplainOptions(StepOptions, DeclaredOptions, TraceOptions):
         "N|all", "Rows of collectives and of kernels to list (default: 30 and 10)", parse_count_or_all, section=WHAT
     )
     gpus: int | None = gpus_option("A check on the layout, whose axes multiply to it")
+    compile: int | None = compile_option(_ONE_COMPILE)
+    verify: bool = switch("Price it from MaxText's own program, which it runs confined", section=COMPILING)
     save_hlo: Path | None = output("Keep the module that one GPU runs", section=COMPILING)
     xla_cost: bool = switch(
         "Compile in full on simulated devices too, and set XLA's own estimates beside ours", section=COMPILING
@@ -161,6 +167,8 @@ def _of_profile(options: ExplainOptions, path: str) -> "ProfileExplanation":
 
 
 def _of_layout(options: ExplainOptions) -> Explanation:
+    if options.verify:
+        options.refuse(["save_hlo", "xla_cost"], "is for the built-in step, and --verify prices MaxText's")
     options.refuse(["mesh"], "names the axes of an HLO file, and --layout has its own")
     options.refuse(["kernel_cost", "loop_count"], "is for an HLO file, and the built-in step has nothing unknown")
     best, searched = options.chosen()
