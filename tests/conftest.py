@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,10 @@ from hypothesis import settings
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("MESHLENS_COMPILER", "host")  # what "auto" means; tests of the slower GPU compiler ask for it
+
+# A shell's background job ignores Ctrl-C, and so would the processes that some tests interrupt.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -32,7 +37,8 @@ def trainer_python():
     """Gives the interpreter of a real trainer's environment, from the folder that .ci/environments filled."""
 
     def find(name):
-        python = Path(os.environ.get("MESHLENS_TEST_ENVIRONMENTS", ".venv-trainers"), name, "bin", "python").absolute()
+        folder = Path(__file__).parents[1] / os.environ.get("MESHLENS_TEST_ENVIRONMENTS", ".venv-trainers")
+        python = folder / name / "bin" / "python"
         return python if python.exists() else pytest.skip(f"no environment for {name}: run .ci/environments")
 
     return find

@@ -49,7 +49,7 @@ _IMPORTS = {
     "distributed.context_parallel": "HeadTailCPLoadBalancer",
     "models.common.attention": "attention cp_attention cp_mla mla",
     "models.common.moe.token_dispatcher": "DeepEPTokenDispatcher",
-    "trainer": "TrainerSpec",
+    "trainer": "Trainer",
 }
 
 

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,9 +17,8 @@ ROOT = Path(__file__).parents[2]
 
 def start(*argv, env=(), **streams):
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
     command, environment = [sys.executable, *argv], os.environ | dict(env)
-    return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, preexec_fn=heed_ctrl_c, **streams)
+    return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **streams)
 
 
 def test_help_lists_every_command(meshlens):
