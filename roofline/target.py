@@ -36,11 +36,6 @@ class Target:
         """Returns the target for a user's own program, which counts JAX's devices. A TPU v7x chip is two of them."""
         return cls(load_cluster(cluster).by_device(), load_stack(stack), ideal, memory_margin)
 
-    @property
-    def nvidia(self) -> bool:
-        """Whether XLA's pipeline for NVIDIA GPUs would compile the program, which rewrites it as no other does."""
-        return bool(self.cluster.gpu.compute_capability)
-
     def price(self, ledger: Ledger) -> Price:
         """Prices the ledger of one layout, or of a grid of them."""
         return Price(ledger, self.cluster, self.stack, self.ideal)

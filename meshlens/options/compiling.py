@@ -14,6 +14,21 @@ def compile_option(about: str) -> Any:
     return option("N|0|all", about, partial(parse_count_or_all, zero=True), section=COMPILING)
 
 
+def auto_compiler_option() -> Any:
+    """Declares the choice of compiler for a user's own program."""
+    return choice(
+        ("auto", "host", "cuda"),
+        "XLA's GPU compiler (cuda) or its partitioner (host). auto takes cuda where it can",
+        default="auto",
+        section=COMPILING,
+    )
+
+
+def no_cache_option(section: str = COMPILING) -> Any:
+    """Declares the switch that keeps compiled results off the disk."""
+    return switch("Neither read nor write compiled results on disk", section=section)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CompileOptions(Options):
     """Which compiler runs, where, and for how long."""
@@ -29,7 +44,7 @@ class CompileOptions(Options):
         "Seconds for one layout, after which it keeps its formula", default="600", section=COMPILING
     )
     scheduler: str | None = option("ADDRESS", "Compile on a Dask cluster, with meshlens[dask]", section=COMPILING)
-    no_cache: bool = switch("Neither read nor write compiled results on disk", section=COMPILING)
+    no_cache: bool = no_cache_option()
 
     def compile_count(self, stack: str) -> int | None:
         """Returns how many layouts to compile, or None to leave that to the call.

@@ -23,7 +23,7 @@ from .update import update_kernels, update_workspace
 T = TypeVar("T")
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _NUMPY = (np.ndarray, np.generic)
-_shared_groups = lru_cache(Strided)  # the pricer computes the rates of each object once
+shared_groups = lru_cache(Strided)  # the pricer computes the rates of each object once
 
 
 def formula_ledger(job: Job, layout: Layout, stack: str | Stack = "jax") -> Ledger:
@@ -103,7 +103,7 @@ def plain(value: T) -> T:
     elif isinstance(value, tuple):
         result = tuple([item if type(item) in _PLAIN else plain(item) for item in value])
     elif isinstance(value, Strided):
-        result = _shared_groups(plain(value.dims))
+        result = shared_groups(plain(value.dims))
     elif isinstance(value, dict):
         result = {key: plain(item) for key, item in value.items()}
     elif hasattr(value, "__dataclass_fields__"):

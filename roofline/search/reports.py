@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
-from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from ..formulas.step import grid_ledger, on_its_own_axes
+from ..formulas.step import grid_ledger, on_its_own_axes, shared_groups
 from ..ledger import Strided, Work
 from ..report import Report
 from ..target import Target
@@ -16,7 +15,6 @@ from ..workload.job import Job
 from ..workload.layout import Layout
 
 _NOT_ARRAYS = ("order", "tp_overlap")
-_shared_groups = lru_cache(Strided)  # the pricer computes the rates of each object once
 
 
 def formula_reports(target: Target, job: Job, layouts: Sequence[Layout]) -> dict[Layout, Report]:
@@ -72,7 +70,7 @@ def _unstack(value: Any, count: int) -> list[Any]:
         rows = zip(*varying.values(), strict=True) if varying else [()] * count
         return [value.changed(**dict(zip(varying, row, strict=True))) for row in rows]
     if isinstance(value, Strided):
-        return list(map(_shared_groups, _unstack(value.dims, count)))
+        return list(map(shared_groups, _unstack(value.dims, count)))
     if isinstance(value, tuple) and value:
         rows = zip(*(_unstack(item, count) for item in value), strict=True)
         return list(map(value._make, rows) if hasattr(value, "_make") else rows)

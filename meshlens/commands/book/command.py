@@ -10,6 +10,7 @@ Examples:
 from dataclasses import dataclass, replace
 
 from meshlens.options.call import PictureOptions, command
+from meshlens.options.compiling import no_cache_option
 from meshlens.options.declaration import count, option, switch
 from meshlens.options.hardware import cluster_option
 from meshlens.options.job import model_of, model_option
@@ -41,7 +42,7 @@ class BookOptions(PictureOptions):
     )
     cluster: str | Cluster = cluster_option(COMPARED)
     ideal: bool = switch("Always on here: the book assumes peak rates, no latency and full overlap", section=COMPARED)
-    no_cache: bool = switch("Neither read nor write compiled results on disk", section=COMPARED)
+    no_cache: bool = no_cache_option(COMPARED)
 
 
 @command(BookOptions)

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshlens.options.call import TraceOptions, command
-from meshlens.options.compiling import COMPILING, DECLARED, DeclaredOptions
-from meshlens.options.declaration import MAX_POINTS, choice, option, switch
+from meshlens.options.compiling import COMPILING, DECLARED, DeclaredOptions, auto_compiler_option, no_cache_option
+from meshlens.options.declaration import MAX_POINTS, option, switch
 from meshlens.options.hardware import RUNS_ON, HardwareOptions, gpus_option
 from meshlens.options.script import PROCESS, WHAT, ScriptOptions
 from meshlens.render.progress import progress, tell
@@ -85,13 +85,8 @@ class RunOptions(SimulationOptions, DeclaredOptions, TraceOptions):
         repeats=True,
     )
     strict: bool = switch("Exit 1 if the step does not fit, or if its price is only a lower bound", section=WHAT)
-    compiler: str = choice(
-        ("auto", "host", "cuda"),
-        "XLA's GPU compiler (cuda) or its partitioner (host). auto takes cuda where it can",
-        default="auto",
-        section=COMPILING,
-    )
-    no_cache: bool = switch("Neither read nor write compiled results on disk", section=COMPILING)
+    compiler: str = auto_compiler_option()
+    no_cache: bool = no_cache_option()
 
     def combinations(self) -> list[dict[str, str]]:
         """Returns every choice of one value for each name that is varied."""

@@ -21,8 +21,8 @@ from meshlens.commands.programs import Pricer, axis_sizes
 from meshlens.commands.run.command import DEFAULT_GPUS, SimulationOptions
 from meshlens.commands.run.runner import step_of
 from meshlens.options.call import Call, TraceOptions
-from meshlens.options.compiling import COMPILING, DECLARED, DeclaredOptions
-from meshlens.options.declaration import choice, option, switch
+from meshlens.options.compiling import COMPILING, DECLARED, DeclaredOptions, auto_compiler_option, no_cache_option
+from meshlens.options.declaration import option, switch
 from meshlens.options.hardware import RUNS_ON, HardwareOptions, gpus_option
 from meshlens.options.script import PROCESS, WHAT
 from meshlens.render.progress import tell
@@ -69,13 +69,8 @@ class SearchOptions(HardwareOptions, DeclaredOptions, TraceOptions):
         takes=dict,
     )
     strict: bool = switch("Exit 1 if nothing fits, or if the price is only a lower bound", section=WHAT)
-    compiler: str = choice(
-        ("auto", "host", "cuda"),
-        "XLA's GPU compiler (cuda) or its partitioner (host). auto takes cuda where it can",
-        default="auto",
-        section=COMPILING,
-    )
-    no_cache: bool = switch("Neither read nor write compiled results on disk", section=COMPILING)
+    compiler: str = auto_compiler_option()
+    no_cache: bool = no_cache_option()
 
     def pricer(self, timeout_s: float, compiler_options: dict[str, Any] | None = None) -> Pricer:
         """Returns what compiles and prices each sharding, with its first worker started."""
